@@ -1,0 +1,47 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from vggzoo.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public pictures that docs/architecture.md describes."""
+    if not os.environ.get("VGGZOO_TEST_DATA"):
+        pytest.skip("VGGZOO_TEST_DATA is not set")
+    return Path(os.environ["VGGZOO_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def net_d():
+    """Net D with its real weights. Tests share it, so none may change it."""
+    import timm
+
+    return timm.create_model("vgg_d_repro", pretrained=True).eval()
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def vggzoo_cli(capsys):
+    """Runs the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return Outcome(stopped.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,32 @@
+"""The VGG paper in full. Importing this package makes its nets known to timm.
+
+`vggzoo.pth` imports it at every start of Python, so the public names load on first use.
+"""
+
+from vggzoo.autoload import register_with_timm
+
+TYPE_CHECKING = False  # type checkers know this name; importing `typing` for it would cost milliseconds
+if TYPE_CHECKING:
+    from vggzoo.errors import VggzooError as VggzooError
+    from vggzoo.models.spec import Spec as Spec
+    from vggzoo.weights.record import Weights as Weights
+
+_HOMES = {
+    "Spec": "vggzoo.models.spec",
+    "VggzooError": "vggzoo.errors",
+    "Weights": "vggzoo.weights.record",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vggzoo' has no attribute {name!r}")
+    return getattr(__import__(_HOMES[name], fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+register_with_timm()

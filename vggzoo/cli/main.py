@@ -1,0 +1,25 @@
+"""The `vggzoo` program."""
+
+import sys
+
+from typer import Typer
+
+from vggzoo.cli.models import models
+from vggzoo.cli.terminal import note
+from vggzoo.errors import VggzooError
+
+app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(models)
+
+
+@app.callback()
+def about() -> None:
+    """The VGG paper (Simonyan and Zisserman, 2014) in full: its nets, its training and its descriptors."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="vggzoo")
+    except VggzooError as error:
+        note(f"Error: {error}")
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Pictures and data sets, as people have them."""

@@ -1,0 +1,37 @@
+"""Which device computes, and in which number format."""
+
+import os
+
+import torch
+
+from vggzoo.errors import SettingError
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """The named device, or the best present. Under `torchrun`, plain `cuda` means the rank's own card."""
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    present = [kind for kind, count in counts.items() if count]
+    kind, _, number = (present[0] if name == "auto" else name).partition(":")
+    if kind == "cuda" and not number:
+        number = os.environ.get("LOCAL_RANK", "0")
+    if kind not in present or (number and not (number.isdecimal() and int(number) < counts[kind])):
+        names = [*(f"cuda:{index}" for index in range(counts["cuda"])), *(k for k in present if k != "cuda")]
+        raise SettingError(f'There is no device "{name}" for this process. This machine has: {", ".join(names)}.')
+    return torch.device(kind, int(number)) if kind == "cuda" else torch.device(kind)
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 where the device multiplies it natively, and otherwise fp32. fp16 overflows on 0–255 input."""
+    if precision == "auto":
+        return torch.bfloat16 if _has_bf16(device) else torch.float32
+    if precision not in PRECISIONS:
+        raise SettingError(f'The precision must be auto, fp32 or bf16, not "{precision}".')
+    return PRECISIONS[precision]
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -1,0 +1,1 @@
+"""Appendix B: descriptors, and linear SVMs on them."""

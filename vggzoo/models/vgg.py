@@ -1,0 +1,84 @@
+"""The plain network: the reference for the engine, and the module that timm hands out."""
+
+import timm.models
+import torch
+from timm.layers import ClassifierHead
+from timm.models.vgg import ConvMlp
+from torch import Tensor, nn
+
+from vggzoo.models.spec import Spec
+
+WINDOW = 7  # fc6 sees the 7×7 map that five poolings leave of a 224×224 crop
+
+
+class LocalResponseNorm(nn.Module):
+    """AlexNet's normalisation, always in fp32. PyTorch divides alpha by the window, hence 5e-4 for AlexNet's 1e-4."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.local_response_norm(x.float(), 5, alpha=5e-4, beta=0.75, k=2.0).to(x.dtype)
+
+
+class VGG(timm.models.VGG):
+    """timm's VGG, with its parameter names and methods, built from a `Spec` and with the paper's dropout.
+
+    `ceil_pooling` rounds pooled sizes up, as Caffe does. `awaiting_weights` leaves fc6 and fc7 uninitialised for a
+    caller that is about to load them: drawing their 120 million numbers would take most of the loading time.
+    """
+
+    def __init__(
+        self,
+        cfg: Spec,
+        num_classes: int = 1000,
+        in_chans: int = 3,
+        global_pool: str = "avg",
+        drop_rate: float = 0.5,
+        ceil_pooling: bool = False,
+        awaiting_weights: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.num_classes, self.in_chans, self.drop_rate = num_classes, in_chans, drop_rate
+        self.num_features, self.head_hidden_size = cfg.widths[-1], cfg.hidden
+        self.use_norm, self.grad_checkpointing = cfg.batch_norm, False
+
+        with torch.device("meta"):
+            self.features = _trunk(cfg, in_chans, ceil_pooling)
+            self.pre_logits = ConvMlp(self.num_features, cfg.hidden, WINDOW, drop_rate=drop_rate)
+            self.head = ClassifierHead(cfg.hidden, num_classes, pool_type=global_pool, drop_rate=drop_rate)
+        self.to(dtype=dtype).to_empty(device=device or torch.get_default_device())
+        for part in (self.features, self.head) if awaiting_weights else (self,):
+            part.apply(_initialise)
+
+        # timm's taps: the end of each block before its pooling, and then the last pooling.
+        pools = [index for index, layer in enumerate(self.features) if isinstance(layer, nn.MaxPool2d)]
+        self.feature_ends = [*(index - 1 for index in pools), pools[-1]]
+        self.feature_info = [
+            {"num_chs": width, "reduction": 2**depth, "module": f"features.{end}"}
+            for depth, (width, end) in enumerate(zip([*cfg.widths, cfg.widths[-1]], self.feature_ends, strict=True))
+        ]
+
+
+def _trunk(spec: Spec, channels: int, ceil_pooling: bool) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for block, width in zip(spec.blocks, spec.widths, strict=True):
+        for size in block:
+            first = not layers
+            layers.append(nn.Conv2d(channels, width, size, padding=size // 2))
+            if spec.batch_norm:
+                layers.append(nn.BatchNorm2d(width))
+            layers.append(nn.ReLU(inplace=True))
+            if spec.lrn and first:
+                layers.append(LocalResponseNorm())
+            channels = width
+        layers.append(nn.MaxPool2d(2, ceil_mode=ceil_pooling))
+    return nn.Sequential(*layers)
+
+
+def _initialise(layer: nn.Module) -> None:
+    """Glorot's scheme, with which the paper's nets train without pre-training (section 3.1)."""
+    if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+        nn.init.xavier_uniform_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    elif isinstance(layer, nn.BatchNorm2d):
+        layer.reset_parameters()
