@@ -1,4 +1,5 @@
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,11 @@ from vggzoo.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+# The plugin of narrow nets counts as installed, here and in every process that a test starts.
+PLUGIN = str(Path(__file__).parent / "plugin")
+sys.path.insert(0, PLUGIN)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGIN, os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +31,18 @@ def net_d():
     import timm
 
     return timm.create_model("vgg_d_repro", pretrained=True).eval()
+
+
+@pytest.fixture(scope="session")
+def narrow_model(tmp_path_factory):
+    """A model folder for quick commands: `vgg_narrow_d` with seeded random weights and 1000 classes."""
+    from narrow_nets import seeded
+
+    from vggzoo.weights.folder import save_folder
+
+    folder = tmp_path_factory.mktemp("narrow_model")
+    save_folder(seeded("vgg_narrow_d"), folder, origin="Seeded random numbers, for tests", licence="mit")
+    return folder
 
 
 @dataclass

@@ -9,9 +9,11 @@ TYPE_CHECKING = False  # type checkers know this name; importing `typing` for it
 if TYPE_CHECKING:
     from vggzoo.errors import VggzooError as VggzooError
     from vggzoo.models.spec import Spec as Spec
+    from vggzoo.registry import RecipeFile as RecipeFile
     from vggzoo.weights.record import Weights as Weights
 
 _HOMES = {
+    "RecipeFile": "vggzoo.registry",
     "Spec": "vggzoo.models.spec",
     "VggzooError": "vggzoo.errors",
     "Weights": "vggzoo.weights.record",

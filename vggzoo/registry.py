@@ -25,12 +25,21 @@ _BUILT_IN = EntryPoint("built-in", "vggzoo_plugins.vgg:ZOO", GROUP)
 _TIMM_CONFIG = {"pool_size": (7, 7), "interpolation": "bilinear", "first_conv": "features.0", "classifier": "head.fc"}
 
 
+@dataclass(frozen=True)
+class RecipeFile:
+    """A training recipe that a plugin offers: `vggzoo train NAME` reads the TOML file at `path`."""
+
+    name: str
+    path: Path
+
+
 @dataclass
 class Zoo:
     """Everything that the plugins offer, by name."""
 
     nets: dict[str, Spec] = field(default_factory=dict)
     weights: dict[str, Weights] = field(default_factory=dict)
+    recipes: dict[str, RecipeFile] = field(default_factory=dict)
 
     def weights_of(self, net: str) -> list[Weights]:
         return [weights for weights in self.weights.values() if weights.net == net]
@@ -40,7 +49,7 @@ class Zoo:
 def zoo() -> Zoo:
     """Load every plugin once. A broken one costs a warning and nothing else."""
     found = Zoo()
-    shelves: dict[type, dict[str, Any]] = {Spec: found.nets, Weights: found.weights}
+    shelves: dict[type, dict[str, Any]] = {Spec: found.nets, Weights: found.weights, RecipeFile: found.recipes}
     for point in [_BUILT_IN, *(point for point in entry_points(group=GROUP) if point.value != _BUILT_IN.value)]:
         try:
             offers = [(shelves[type(item)], item) for item in point.load()]

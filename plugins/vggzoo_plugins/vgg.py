@@ -1,6 +1,10 @@
 """The paper's table 1, and the public weights that fit it."""
 
-from vggzoo import Spec, Weights
+from pathlib import Path
+
+import vggzoo_recipes
+
+from vggzoo import RecipeFile, Spec, Weights
 
 A = Spec("vgg_a_repro", ((3,), (3,), (3, 3), (3, 3), (3, 3)), "A: 11 layers")
 A_LRN = Spec("vgg_a_lrn_repro", A.blocks, "A with local response normalisation", lrn=True)
@@ -21,4 +25,5 @@ ZOO = (
     torchvision(B, "timm/vgg13.tv_in1k"),
     torchvision(D, "timm/vgg16.tv_in1k@b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"),
     torchvision(E, "timm/vgg19.tv_in1k"),
+    *(RecipeFile(path.stem, path) for path in sorted(Path(vggzoo_recipes.__file__).parent.glob("*.toml"))),
 )

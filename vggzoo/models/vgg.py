@@ -40,6 +40,7 @@ class VGG(timm.models.VGG):
         nn.Module.__init__(self)
         self.num_classes, self.in_chans, self.drop_rate = num_classes, in_chans, drop_rate
         self.num_features, self.head_hidden_size = cfg.widths[-1], cfg.hidden
+        self.ceil_pooling = ceil_pooling
         self.use_norm, self.grad_checkpointing = cfg.batch_norm, False
 
         with torch.device("meta"):
@@ -57,6 +58,13 @@ class VGG(timm.models.VGG):
             {"num_chs": width, "reduction": 2**depth, "module": f"features.{end}"}
             for depth, (width, end) in enumerate(zip([*cfg.widths, cfg.widths[-1]], self.feature_ends, strict=True))
         ]
+
+    @property
+    @torch.jit.unused
+    def model_args(self) -> dict[str, object]:
+        """What timm must be told, beside the net's name and its classes, to build this net again."""
+        pooling = self.head.global_pool.pool_type
+        return {"in_chans": self.in_chans, "global_pool": pooling, "ceil_pooling": self.ceil_pooling}
 
 
 def _trunk(spec: Spec, channels: int, ceil_pooling: bool) -> nn.Sequential:
