@@ -1,0 +1,90 @@
+"""What the names of folders say of the pictures in them: class and split."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split, composed
+from vggzoo.data.walk import Folder, pictures_by_folder
+from vggzoo.errors import DataError
+
+Meanings = dict[Folder, tuple[str | None, Split | None]]
+
+_SPLIT_FOLDER = re.compile(rf"(.+[_ -])?({'|'.join(SPLIT_NAMES)})(?:[_ -]?(?:set|data|images|\d+))?")
+_NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled"}
+
+
+def read_folder(root: Path) -> Dataset:
+    """A picture that lies in no class's folder is kept, without a label."""
+    pictures = pictures_by_folder(root)
+    meanings = _meanings(root, pictures.keys())
+    samples: list[Sample] = []
+    for folder, names in pictures.items():
+        prefix = "".join(f"{name}/" for name in folder)
+        label, split = meanings.get(folder, (None, None))
+        samples += (Sample(prefix + name, label and composed(label), split) for name in names)
+    return Dataset(root, tuple(samples))
+
+
+def _meanings(root: Path, folders: Collection[Folder]) -> Meanings:
+    tops = _by_first_name(folders)
+    splits = _splits(tops)
+    if splits and (len(splits) == len(tops) or len(splits) > 1 or _holds_classes(tops[next(iter(splits))])):
+        return _splits_then_classes(root, tops, splits)
+
+    inner_splits = {top: _splits(_by_first_name(inside)) for top, inside in tops.items()}
+    divided = [top for top in tops if len(set(inner_splits[top].values())) > 1]
+    if not divided:
+        return {folder: (folder[0], None) for folder in folders if folder}
+    if len(tops) == 1:  # the root is a level too high
+        (top,) = tops
+        return {(top, *folder): meaning for folder, meaning in _meanings(root / top, tops[top]).items()}
+    if all(len(folder) == 2 and folder[1] in inner_splits[folder[0]] for folder in folders if folder):
+        return {folder: (folder[0], inner_splits[folder[0]][folder[1]]) for folder in folders if folder}
+    raise DataError(f"{root} holds a data set with splits beside other pictures. Did you mean {root / divided[0]}?")
+
+
+def _splits_then_classes(root: Path, tops: dict[str, list[Folder]], splits: dict[str, Split]) -> Meanings:
+    if strays := [top for top in tops if top not in splits]:
+        split = next((name for name in splits if splits[name] == "train"), next(iter(splits)))
+        raise DataError(
+            f'In {root}, "{split}" looks like a split but "{strays[0]}" does not. Move "{strays[0]}" out, give '
+            f"{root / split} alone or, if these are all classes, list the pictures in a CSV."
+        )
+    trained = {folder[0] for top in tops if splits[top] == "train" for folder in tops[top] if folder}
+    meanings: Meanings = {}
+    for top, inside in tops.items():
+        # Archives often unpack to train/train/, and loaders that insist on a class have led to test/unknown/.
+        names = list(_by_first_name(inside))
+        wrapped = len(names) == 1 and names[0].casefold() in {top.casefold(), *_NO_CLASS}
+        depth = 1 if wrapped and (len(trained) < 2 or names[0] not in trained) else 0
+        meanings |= {(top, *folder): (folder[depth] if folder[depth:] else None, splits[top]) for folder in inside}
+    return meanings
+
+
+def _by_first_name(folders: Iterable[Folder]) -> dict[str, list[Folder]]:
+    groups = defaultdict(list)
+    for folder in folders:
+        if folder:
+            groups[folder[0]].append(folder[1:])
+    return dict(groups)
+
+
+def _splits(names: Iterable[str]) -> dict[str, Split]:
+    """`seg_train` is a split beside `seg_test`, but `steam_train` is not one beside `goods_train`."""
+    by_prefix: dict[str | None, dict[str, Split]] = defaultdict(dict)
+    for name in names:
+        if match := _SPLIT_FOLDER.fullmatch(name.strip().casefold()):
+            by_prefix[match[1]][name] = SPLIT_NAMES[match[2]]
+    return {
+        name: split
+        for prefix, group in by_prefix.items()
+        if prefix is None or len(set(group.values())) > 1
+        for name, split in group.items()
+    }
+
+
+def _holds_classes(inside: list[Folder]) -> bool:
+    """Without class folders of its own, `train` beside `bus` and `car` is a class."""
+    return () not in inside and len(_by_first_name(inside)) > 1

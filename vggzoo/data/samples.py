@@ -1,0 +1,90 @@
+"""A data set: pictures, each with what is known of it."""
+
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from vggzoo.errors import DataError
+
+Split = Literal["train", "val", "test"]
+Box = tuple[float, float, float, float]
+
+SPLIT_NAMES: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+def composed(name: str) -> str:
+    """One spelling for an accent, which macOS stores apart from its letter and other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    path: str
+    """With forward slashes, and relative to the data set's root where it can be."""
+    label: str | None = None
+    split: Split | None = None
+    group: str | None = None
+    """Shared by pictures that belong together, such as those of one patient."""
+    box: Box | None = None
+    """(x0, y0, x1, y1): edges between the pixels of the upright picture, from 0, so that the width is x1 − x0."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: Path
+    samples: tuple[Sample, ...]
+
+    @cached_property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(sorted({sample.label for sample in self.samples if sample.label is not None}))
+
+    def file(self, sample: Sample) -> Path:
+        return self.root / sample.path
+
+    def subset(self, *splits: Split | None) -> "Dataset":
+        return Dataset(self.root, tuple(sample for sample in self.samples if sample.split in splits))
+
+    def require_classes(self) -> None:
+        """Raise a `DataError` unless there are classes to tell apart."""
+        if not self.classes:
+            lists = sorted(path for path in self.root.glob("[!.]*.csv"))
+            raise DataError(
+                f"The pictures in {self.root} have no labels. Put them in a folder for each class, or give a CSV list "
+                "with the columns path and label." + (f" Is {lists[0]} meant to be that list?" if lists else "")
+            )
+        if len(self.classes) == 1:
+            raise DataError(f'{self.root} has one class, "{self.classes[0]}". {self._way_to_more_classes()}')
+        self._refuse_two_spellings()
+
+    def _way_to_more_classes(self) -> str:
+        folders = {PurePosixPath(sample.path).parent.parts for sample in self.samples if sample.label is not None}
+        for depth in range(max(map(len, folders))):
+            if len({parts[depth] for parts in folders if len(parts) > depth}) > 1:
+                above = max(folders, key=len)[:depth]
+                if self.classes[0] in map(composed, above):
+                    return f"Did you mean {self.root.joinpath(*above)}?"
+                break
+        return (
+            "At least two are needed: give the folder that holds a folder for each class, or a list with more labels."
+        )
+
+    def _refuse_two_spellings(self) -> None:
+        """A class that is `Cat` in training and `cat` in testing would score nothing."""
+        trained = {sample.label for sample in self.samples if sample.label and sample.split == "train"}
+        spelt = {label.casefold(): label for label in sorted(trained)}
+        for label in self.classes:
+            if label not in trained and label.casefold() in spelt:
+                raise DataError(
+                    f'{self.root} has the class "{spelt[label.casefold()]}" for training and "{label}" elsewhere. '
+                    "Give them one spelling."
+                )

@@ -1,0 +1,66 @@
+"""Every picture under a folder."""
+
+import os
+from collections import deque
+from pathlib import Path
+
+from vggzoo.data.formats import is_picture
+from vggzoo.data.samples import composed
+from vggzoo.errors import DataError
+
+Folder = tuple[str, ...]
+"""The names that lead from the root to a folder."""
+
+_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+
+
+def pictures_by_folder(root: Path) -> dict[Folder, list[str]]:
+    """The names of the pictures in each folder that has any, in an order that the file system does not affect.
+
+    A folder is listed once, however many links lead to it, and under its own name if that lies within the root.
+    """
+    found = {}
+    seen = set(root.resolve().parents)
+    waiting: deque[Folder] = deque([()])
+    while waiting:
+        folder = waiting.popleft()
+        path = root.joinpath(*folder)
+        if (real := path.resolve()) in seen:
+            continue
+        seen.add(real)
+        names = []
+        for entry in _visible_entries(path):
+            if not _is_folder(entry):
+                if is_picture(entry.path):
+                    names.append(entry.name)
+            elif entry.is_symlink():
+                waiting.append((*folder, entry.name))
+            else:
+                waiting.appendleft((*folder, entry.name))
+        if names:
+            found[folder] = names
+    if not found:
+        raise DataError(
+            f"There are no pictures in {root}. Give a folder of pictures or of class folders, or a CSV list."
+        )
+    return {folder: found[folder] for folder in sorted(found, key=lambda names: [_in_order(name) for name in names])}
+
+
+def _in_order(name: str) -> tuple[str, str]:
+    return composed(name), name
+
+
+def _visible_entries(path: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(path) as entries:
+            visible = [entry for entry in entries if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]
+    except OSError as error:
+        raise DataError(f"Cannot list {path}: {error.strerror}. Make it readable, or move it out.") from error
+    return sorted(visible, key=lambda entry: _in_order(entry.name))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # links that lead to one another
+        return False
