@@ -8,11 +8,13 @@ from vggzoo.autoload import register_with_timm
 TYPE_CHECKING = False  # type checkers know this name; importing `typing` for it would cost milliseconds
 if TYPE_CHECKING:
     from vggzoo.errors import VggzooError as VggzooError
+    from vggzoo.models.layers import Layers as Layers
     from vggzoo.models.spec import Spec as Spec
     from vggzoo.registry import RecipeFile as RecipeFile
     from vggzoo.weights.record import Weights as Weights
 
 _HOMES = {
+    "Layers": "vggzoo.models.layers",
     "RecipeFile": "vggzoo.registry",
     "Spec": "vggzoo.models.spec",
     "VggzooError": "vggzoo.errors",

@@ -13,26 +13,38 @@ if TYPE_CHECKING:
 
 def register_with_timm() -> None:
     """Register now if timm is here, and otherwise when it comes."""
-    if "timm" in sys.modules:
+    if sys.modules.get("timm"):
         _register()
     else:
         sys.meta_path.insert(0, _TimmWatcher())
 
 
 def _register() -> None:
-    from vggzoo.registry import register
+    try:
+        from vggzoo.registry import register
 
-    register()
+        register()
+    except Exception as error:  # timm must import for those who never asked for us
+        import warnings
+
+        warnings.warn(f"vggzoo could not add its nets to timm: {error!r}. Reinstall or uninstall it.", stacklevel=1)
 
 
 class _TimmWatcher:
     """A meta-path finder that lets the others find timm, and adds one step to the end of its import."""
 
+    asking = False
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
-        if name != "timm":
+        if name != "timm" or self.asking:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _TimmWatcher))
-        spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
+        from importlib.util import find_spec
+
+        self.asking = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self.asking = False
         if spec and spec.loader:
             execute = spec.loader.exec_module
 

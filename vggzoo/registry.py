@@ -4,13 +4,13 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, reduce
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from vggzoo.errors import SettingError, did_you_mean
 from vggzoo.models.spec import Spec
 from vggzoo.weights.record import Weights
 
@@ -21,7 +21,7 @@ GROUP = "vggzoo.models"
 DEFAULT_MODEL = "vgg_d_repro"  # the paper finds D and E equal as descriptors, and D costs a fifth less
 
 # Named here as well as in pyproject.toml, so that it comes first and is found in a checkout that is not installed.
-_BUILT_IN = EntryPoint("built-in", "vggzoo_plugins.vgg:ZOO", GROUP)
+BUILT_IN = EntryPoint("built-in", "vggzoo_plugins.vgg:ZOO", GROUP)
 _TIMM_CONFIG = {"pool_size": (7, 7), "interpolation": "bilinear", "first_conv": "features.0", "classifier": "head.fc"}
 
 
@@ -33,6 +33,9 @@ class RecipeFile:
     path: Path
 
 
+Offer = Spec | Weights | RecipeFile
+
+
 @dataclass
 class Zoo:
     """Everything that the plugins offer, by name."""
@@ -40,61 +43,99 @@ class Zoo:
     nets: dict[str, Spec] = field(default_factory=dict)
     weights: dict[str, Weights] = field(default_factory=dict)
     recipes: dict[str, RecipeFile] = field(default_factory=dict)
+    _plugins: dict[int, str] = field(default_factory=dict)
 
     def weights_of(self, net: str) -> list[Weights]:
         return [weights for weights in self.weights.values() if weights.net == net]
 
+    def plugin_of(self, offer: Offer) -> str:
+        return self._plugins[id(offer)]
+
+    def add(self, offer: Offer, plugin: str) -> None:
+        """The first to offer a name keeps it, so that a new plugin never changes what a built-in name means."""
+        shelf: dict[str, Any]
+        shelf = self.nets if isinstance(offer, Spec) else self.weights if isinstance(offer, Weights) else self.recipes
+        holder = shelf.setdefault(offer.name, offer)
+        if holder == offer:
+            self._plugins.setdefault(id(holder), plugin)
+        else:
+            _warn(plugin, f'offers {offer.name}, a name that "{self.plugin_of(holder)}" has taken. The first stays.')
+
 
 @cache
 def zoo() -> Zoo:
-    """Load every plugin once. A broken one costs a warning and nothing else."""
+    """Load every plugin once: the built-in one, then the others by name. A broken one costs a warning, no more."""
     found = Zoo()
-    shelves: dict[type, dict[str, Any]] = {Spec: found.nets, Weights: found.weights, RecipeFile: found.recipes}
-    for point in [_BUILT_IN, *(point for point in entry_points(group=GROUP) if point.value != _BUILT_IN.value)]:
+    others = sorted(entry_points(group=GROUP), key=lambda point: (point.name, point.value))
+    for point in [BUILT_IN, *(point for point in others if point.value != BUILT_IN.value)]:
         try:
-            offers = [(shelves[type(item)], item) for item in point.load()]
-        except Exception as error:
-            warnings.warn(f'The vggzoo plugin "{point.name}" ({point.value}) is left out: {error!r}', stacklevel=1)
+            offers = _offers(point)
+        except (Exception, SystemExit) as error:
+            _warn(point.name, f"({point.value}) is left out: {error!r}. Repair or uninstall it.")
             continue
-        for shelf, item in offers:
-            shelf.setdefault(item.name, item)
+        for offer in offers:
+            found.add(offer, point.name)
+    for stray in [weights for weights in found.weights.values() if weights.net not in found.nets]:
+        _warn(found.plugin_of(stray), f"offers weights for {stray.net}, a net that no plugin defines.")
+        del found.weights[stray.name]
     return found
 
 
-@cache
+def _offers(point: EntryPoint) -> list[Offer]:
+    spec = getattr(sys.modules.get(point.module), "__spec__", None)
+    if spec and getattr(spec, "_initializing", False):
+        # The plugin's own imports led here, before it had defined anything. It is only data, so run a second copy.
+        module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+        loaded = reduce(getattr, point.attr.split("."), module)
+    else:
+        loaded = point.load()
+    offers = list(loaded)  # type: ignore[call-overload]
+    if strangers := [offer for offer in offers if not isinstance(offer, Offer)]:
+        raise TypeError(f"{strangers[0]!r} is not a Spec, Weights or RecipeFile")
+    return offers
+
+
+@cache  # a plugin that imports timm has us load the plugins twice
+def _warn(plugin: str, fault: str) -> None:
+    warnings.warn(f'The vggzoo plugin "{plugin}" {fault}', stacklevel=1)
+
+
 def register() -> None:
     """Give timm every net with all its weights at once: registering a name again would erase its tags."""
-    from timm.models import generate_default_cfgs, register_model
+    from timm.models import generate_default_cfgs, is_model, register_model
 
-    configs = {name: _TIMM_CONFIG for name in zoo().nets if not zoo().weights_of(name)}
-    configs |= {name: _TIMM_CONFIG | weights.timm_config() for name, weights in zoo().weights.items()}
+    found = zoo()
     # timm reads the configs from the factory's module, and takes that module's last name for the family.
-    family = sys.modules[f"{__name__}.vgg"] = ModuleType(f"{__name__}.vgg")
+    family = ModuleType(f"{__name__}.vgg")
+    if sys.modules.setdefault(family.__name__, family) is not family:
+        return
+    for taken in [spec for spec in found.nets.values() if is_model(spec.name)]:
+        _warn(found.plugin_of(taken), f"offers {taken.name}, a name that timm has taken. timm's stays.")
+        del found.nets[taken.name]
+    configs = {name: _TIMM_CONFIG for name in found.nets if not found.weights_of(name)}
+    configs |= {name: _TIMM_CONFIG | weights.timm_config() for name, weights in found.weights.items()}
     vars(family)["default_cfgs"] = generate_default_cfgs(dict(configs))
-    for spec in zoo().nets.values():
-        factory = _factory(spec)
+    for spec in found.nets.values():
+        factory = _factory(spec, found.weights_of(spec.name))
         factory.__name__, factory.__module__, factory.__doc__ = spec.name, family.__name__, spec.description
         register_model(factory)
 
 
-def _factory(spec: Spec) -> Callable[..., "nn.Module"]:
+def _factory(spec: Spec, offered: list[Weights]) -> Callable[..., "nn.Module"]:
     def create(pretrained: bool = False, **options: Any) -> "nn.Module":
         from vggzoo.models.factory import build  # imports timm, which may be half-way through importing us
 
-        return build(spec, pretrained, **options)
+        return build(spec, offered, pretrained, **options)
 
     return create
 
 
-def load_model(name: str, *, pretrained: bool = True, **options: Any) -> "nn.Module":
-    """The model that `--model` names, in eval mode: a timm name, `hf-hub:owner/repo`, or a folder."""
-    import timm
+def load_model(name: str | Path, *, pretrained: bool = True, **options: Any) -> "nn.Module":
+    """The model that `--model` names, in eval mode: a timm name, `hf-hub:owner/repo`, or a folder.
 
-    if (Path(name) / "config.json").is_file():
-        name = f"local-dir:{name}"
-    elif not name.startswith(("hf-hub:", "local-dir:")) and not timm.is_model(name):
-        raise SettingError(
-            f'"{name}" is neither a model nor a folder with a config.json.{did_you_mean(name, zoo().nets)} '
-            "`vggzoo models` lists the nets."
-        )
-    return timm.create_model(name, pretrained=pretrained, **options).eval()
+    `options` go to `timm.create_model`. With another `num_classes` the classifier is new, and nothing else is.
+    """
+    from vggzoo.weights.loading import load
+
+    return load(name, zoo().nets, pretrained, **options)

@@ -6,10 +6,12 @@ from typer import Typer
 
 from vggzoo.cli.models import models
 from vggzoo.cli.terminal import note
+from vggzoo.cli.weights import weights
 from vggzoo.errors import VggzooError
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(models)
+app.add_typer(weights, name="weights")
 
 
 @app.callback()

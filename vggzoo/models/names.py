@@ -6,9 +6,18 @@ from torch import nn
 
 from vggzoo.errors import SettingError, did_you_mean
 
+_KINDS = {nn.Conv2d: "conv", nn.BatchNorm2d: "bn", nn.ReLU: "relu"}
+
 
 def named_layers(model: Any) -> dict[str, nn.Module]:
-    """The layers of one of our VGGs or timm's, in the order they run, without dropout and global pooling."""
+    """The layers of one of our VGGs or timm's, in the order they run, without dropout and global pooling.
+
+    Of a model without timm's fc layers (torchvision's, or one that timm has pruned), the convolutional part.
+    """
+    if not _has_plain_trunk(model):
+        raise SettingError(
+            f"The paper's layer names need a whole VGG, not a {type(model).__name__}. `vggzoo models` lists the nets."
+        )
     layers: dict[str, nn.Module] = {}
     block, depth = 1, 0
     for layer in model.features:
@@ -16,14 +25,20 @@ def named_layers(model: Any) -> dict[str, nn.Module]:
             layers[f"pool{block}"] = layer
             block, depth = block + 1, 0
         else:
-            depth += isinstance(layer, nn.Conv2d)
-            kind = {nn.Conv2d: "conv", nn.BatchNorm2d: "bn", nn.ReLU: "relu"}.get(type(layer), "lrn")
+            kind = next((name for base, name in _KINDS.items() if isinstance(layer, base)), "lrn")
+            depth += kind == "conv"
             layers[f"{kind}{block}_{depth}"] = layer
-    hidden = model.pre_logits
-    layers |= {"fc6": hidden.fc1, "relu6": hidden.act1, "fc7": hidden.fc2, "relu7": hidden.act2}
-    if model.num_classes:
-        layers["fc8"] = model.head.fc
+    hidden: Any = getattr(model, "pre_logits", None)
+    if hasattr(hidden, "fc1"):
+        layers |= {"fc6": hidden.fc1, "relu6": hidden.act1, "fc7": hidden.fc2, "relu7": hidden.act2}
+        if model.num_classes:
+            layers["fc8"] = model.head.fc
     return layers
+
+
+def _has_plain_trunk(model: Any) -> bool:
+    trunk = getattr(model, "features", None)
+    return isinstance(trunk, nn.Sequential) and not any(list(layer.children()) for layer in trunk)
 
 
 def layers_through(model: nn.Module, last: str) -> dict[str, nn.Module]:

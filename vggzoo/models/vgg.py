@@ -1,14 +1,19 @@
 """The plain network: the reference for the engine, and the module that timm hands out."""
 
+from itertools import pairwise
+
 import timm.models
 import torch
 from timm.layers import ClassifierHead
+from timm.models import checkpoint
 from timm.models.vgg import ConvMlp
 from torch import Tensor, nn
 
+from vggzoo.errors import SettingError
 from vggzoo.models.spec import Spec
 
 WINDOW = 7  # fc6 sees the 7×7 map that five poolings leave of a 224×224 crop
+LRN_GAIN = 2.0**-0.75  # what local response normalisation multiplies small activations by
 
 
 class LocalResponseNorm(nn.Module):
@@ -21,8 +26,7 @@ class LocalResponseNorm(nn.Module):
 class VGG(timm.models.VGG):
     """timm's VGG, with its parameter names and methods, built from a `Spec` and with the paper's dropout.
 
-    `ceil_pooling` rounds pooled sizes up, as Caffe does. `awaiting_weights` leaves fc6 and fc7 uninitialised for a
-    caller that is about to load them: drawing their 120 million numbers would take most of the loading time.
+    `ceil_pooling` rounds pooled sizes up, as Caffe does.
     """
 
     def __init__(
@@ -32,24 +36,24 @@ class VGG(timm.models.VGG):
         in_chans: int = 3,
         global_pool: str = "avg",
         drop_rate: float = 0.5,
+        output_stride: int = 32,
         ceil_pooling: bool = False,
-        awaiting_weights: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        if output_stride != 32:
+            raise SettingError(f"{cfg.name} has no dilated form: output_stride must be 32, not {output_stride}.")
         nn.Module.__init__(self)
         self.num_classes, self.in_chans, self.drop_rate = num_classes, in_chans, drop_rate
-        self.num_features, self.head_hidden_size = cfg.widths[-1], cfg.hidden
-        self.ceil_pooling = ceil_pooling
         self.use_norm, self.grad_checkpointing = cfg.batch_norm, False
 
-        with torch.device("meta"):
+        with torch.device("meta"):  # so that torch does not draw 138 million numbers for us to overwrite
             self.features = _trunk(cfg, in_chans, ceil_pooling)
-            self.pre_logits = ConvMlp(self.num_features, cfg.hidden, WINDOW, drop_rate=drop_rate)
+            self.pre_logits = ConvMlp(cfg.widths[-1], cfg.hidden, WINDOW, drop_rate=drop_rate)
             self.head = ClassifierHead(cfg.hidden, num_classes, pool_type=global_pool, drop_rate=drop_rate)
-        self.to(dtype=dtype).to_empty(device=device or torch.get_default_device())
-        for part in (self.features, self.head) if awaiting_weights else (self,):
-            part.apply(_initialise)
+        self.num_features, self.head_hidden_size = cfg.widths[-1], self.head.num_features
+        self.to(dtype=dtype)
+        initialise(self, device or torch.get_default_device())
 
         # timm's taps: the end of each block before its pooling, and then the last pooling.
         pools = [index for index, layer in enumerate(self.features) if isinstance(layer, nn.MaxPool2d)]
@@ -59,12 +63,22 @@ class VGG(timm.models.VGG):
             for depth, (width, end) in enumerate(zip([*cfg.widths, cfg.widths[-1]], self.feature_ends, strict=True))
         ]
 
-    @property
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.grad_checkpointing = enable
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        if self.grad_checkpointing and not torch.jit.is_scripting():
+            return self._checkpointed(x)
+        return self.features(x)
+
     @torch.jit.unused
-    def model_args(self) -> dict[str, object]:
-        """What timm must be told, beside the net's name and its classes, to build this net again."""
-        pooling = self.head.global_pool.pool_type
-        return {"in_chans": self.in_chans, "global_pool": pooling, "ceil_pooling": self.ceil_pooling}
+    def _checkpointed(self, x: Tensor) -> Tensor:
+        """Keep only each block's input for the backward pass. No block starts with an in-place ReLU to spoil it."""
+        starts = [0, *(end + 2 for end in self.feature_ends[:-1])]
+        for start, stop in pairwise(starts):
+            x = checkpoint(self.features[start:stop], x)
+        return x
 
 
 def _trunk(spec: Spec, channels: int, ceil_pooling: bool) -> nn.Sequential:
@@ -83,10 +97,13 @@ def _trunk(spec: Spec, channels: int, ceil_pooling: bool) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def _initialise(layer: nn.Module) -> None:
-    """Glorot's scheme, with which the paper's nets train without pre-training (section 3.1)."""
-    if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-        nn.init.xavier_uniform_(layer.weight)
-        nn.init.zeros_(layer.bias)
-    elif isinstance(layer, nn.BatchNorm2d):
-        layer.reset_parameters()
+def initialise(part: nn.Module, device: torch.device | str) -> None:
+    """Give layers on the meta device memory and Glorot's weights, which need no pre-training (section 3.1)."""
+    if torch.device(device).type == "meta":
+        return
+    for layer in part.to_empty(device=device).modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+        elif isinstance(layer, nn.BatchNorm2d):
+            layer.reset_parameters()

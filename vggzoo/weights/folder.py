@@ -1,7 +1,6 @@
 """A model as a folder in timm's layout, which `--model`, timm's `local-dir:` and the Hub all take."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -9,10 +8,13 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from timm.models import get_model_args, is_model
 from torch import nn
 
 from vggzoo.errors import RunError, SettingError, WeightsError
 from vggzoo.files import replacing
+from vggzoo.weights.hub import WEIGHT_FILES, damaged
+from vggzoo.weights.record import crop_share
 
 FORMAT = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -20,13 +22,16 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 # What stays true of a model's `pretrained_cfg` when its weights change.
 _INHERITED = (
     *("input_size", "fixed_input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std"),
-    *("pool_size", "first_conv", "classifier"),
+    *("test_input_size", "test_crop_pct", "pool_size", "first_conv", "classifier"),
 )
 
 
 def short_side_of(model: Any) -> int:
     """The short side Q of a test image that suits a model's weights. timm holds it as the share that a crop covers."""
-    return round(model.pretrained_cfg["input_size"][-1] / model.pretrained_cfg["crop_pct"])
+    config = model.pretrained_cfg
+    return round(
+        config.get("test_input_size", config["input_size"])[-1] / config.get("test_crop_pct", config["crop_pct"])
+    )
 
 
 def save_folder(
@@ -75,15 +80,14 @@ def _timm_config(
     model: Any, class_names: Sequence[str] | None, short_side: int | None, changes: dict[str, Any]
 ) -> dict[str, Any]:
     own = model.pretrained_cfg
-    settings = {key: own[key] for key in _INHERITED} | changes
-    if short_side:
-        crop = own["input_size"][-1]
-        share = crop / short_side
-        settings["crop_pct"] = share if crop / share >= short_side else math.nextafter(share, 0)  # timm rounds down
+    settings = {key: own[key] for key in _INHERITED if key in own} | changes
+    if short_side and short_side != short_side_of(model):
+        settings = {key: value for key, value in settings.items() if not key.startswith("test_")}
+        settings["crop_pct"] = crop_share(short_side, own["input_size"][-1])
     config = {
         "architecture": own["architecture"],
         "num_classes": model.num_classes,
-        "model_args": getattr(model, "model_args", None) or getattr(model, "pretrained_model_args", {}),
+        "model_args": get_model_args(model),
         "pretrained_cfg": settings,
     }
     if class_names is None and len(own.get("label_names", ())) == model.num_classes:
@@ -97,33 +101,33 @@ def _timm_config(
 
 def read_config(folder: Path) -> dict[str, Any]:
     """A model folder's `config.json`, checked. Where we wrote it, "vggzoo" holds the recipe and metrics."""
+    fix = "Name a model that timm, `vggzoo train` or `vggzoo weights` saved."
     try:
         config = json.loads((folder / CONFIG).read_bytes())
-        architecture, ours = config["architecture"], config.get("vggzoo", {})
+        architecture, ours = str(config["architecture"]), config.get("vggzoo", {})
         newer = ours.get("format", FORMAT) > FORMAT
     except OSError as error:
-        raise WeightsError(
-            f"Cannot read {folder / CONFIG}: {error.strerror}. "
-            "Give a folder that `vggzoo train` or `vggzoo weights import` wrote."
-        ) from error
+        raise WeightsError(f"Cannot read {folder / CONFIG}: {error.strerror}. {fix}") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise WeightsError(
-            f"{folder / CONFIG} does not describe a timm model ({error!r}). "
-            "Give a folder that `vggzoo train` or `vggzoo weights import` wrote."
-        ) from error
+        raise WeightsError(f"{folder / CONFIG} is damaged, or does not describe a timm model. {fix}") from error
     if newer:
         raise WeightsError(f"A later vggzoo wrote {folder}, in format {ours['format']}. Upgrade vggzoo to read it.")
-    if ours.get("stamp") and stored_stamp(folder / WEIGHTS) not in (None, ours["stamp"]):
-        raise WeightsError(f"{folder / WEIGHTS} is not the {architecture} that {CONFIG} describes. Save both again.")
+    if not is_model(architecture):
+        raise WeightsError(f'{folder} holds the unknown net "{architecture}". Install the plugin that defines it.')
     return config
 
 
-def stored_stamp(file: Path) -> str | None:
-    """The stamp in a safetensors file, if it has one. Opening the file shows whether it is whole."""
-    try:
-        with safe_open(file, "pt") as opened:
-            return (opened.metadata() or {}).get("stamp")
-    except (OSError, SafetensorError) as error:
-        raise WeightsError(
-            f"{file} is missing, cut short or damaged ({error}). Delete it, and download or copy it again."
-        ) from error
+def weights_in(folder: Path) -> Path:
+    """The weights file of a model folder, once it has proved whole and the partner of the folder's config."""
+    file = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if not file:
+        raise WeightsError(f"{folder} has no {WEIGHTS}. Copy it there, beside {CONFIG}.")
+    if file.name == WEIGHTS:
+        try:
+            with safe_open(file, "pt") as opened:
+                stamps = {(opened.metadata() or {}).get("stamp"), read_config(folder).get("vggzoo", {}).get("stamp")}
+        except (OSError, SafetensorError) as error:
+            raise damaged(file, error) from error
+        if len(stamps - {None}) > 1:
+            raise WeightsError(f"{file} belongs to another model than the {CONFIG} beside it. Save or copy both again.")
+    return file

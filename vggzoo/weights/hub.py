@@ -1,30 +1,90 @@
-"""Files from the Hugging Face Hub."""
+"""Files from the Hugging Face Hub, or from its cache when the Hub cannot be reached."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from textwrap import shorten
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
 
-from vggzoo.errors import WeightsError
+from vggzoo.errors import SettingError, WeightsError
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def fetch(hub: str, filename: str = "model.safetensors", cache_dir: str | Path | None = None) -> Path:
-    """A file of `owner/repo[@revision]`, from the cache if it is there and downloaded if not."""
-    repo, _, pinned = hub.partition("@")
-    revision = pinned or None
-    if isinstance(cached := try_to_load_from_cache(repo, filename, cache_dir, revision), str):
-        return Path(cached)
+def fetch_weights(hub: str, filename: str | None = None, cache_dir: str | Path | None = None) -> Path:
+    return fetch(hub, *([filename] if filename else WEIGHT_FILES), cache_dir=cache_dir)
+
+
+def fetch(hub: str, *filenames: str, cache_dir: str | Path | None = None) -> Path:
+    """The first of `filenames` that `owner/repo[@revision]` has. A cached file of a pinned commit needs no network."""
+    repo, _, revision = hub.partition("@")
+    with explained(repo, "download"):
+        looked_up = (try_to_load_from_cache(repo, name, cache_dir, revision or None) for name in filenames)
+        cached = next((Path(path) for path in looked_up if isinstance(path, str)), None)
+        if cached and re.fullmatch("[0-9a-f]{40}", revision):
+            return cached
+        for name in filenames:
+            try:
+                # The download would retry a dead connection for half a minute; this asks once.
+                get_hf_file_metadata(hf_hub_url(repo, name, revision=revision or None))
+            except EntryNotFoundError:
+                continue
+            except Exception:  # the Hub's HTTP library, and so its exceptions, differ between its versions
+                if cached:
+                    return cached
+                raise
+            return _download(repo, name, revision or None, cache_dir)
+    raise WeightsError(f"{hub} on the Hub has no {filenames[0]}. Name a repository that holds a timm model.")
+
+
+def _download(repo: str, name: str, revision: str | None, cache_dir: str | Path | None) -> Path:
     try:
-        # The download would retry a dead connection for half a minute; this asks once.
-        get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision))
-        return Path(hf_hub_download(repo, filename, revision=revision, cache_dir=cache_dir))
+        return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache_dir))
+    except Exception as error:
+        raise WeightsError(
+            f"The download of {name} from {repo} did not finish ({first_line(error)}). "
+            f"Check the network and the free space in {cache_dir or constants.HF_HUB_CACHE}, and try again."
+        ) from error
+
+
+@contextmanager
+def explained(repo: str, action: str) -> Iterator[None]:
+    """Turn what the Hub's client raises, while it tries to "download" or "upload" `repo`, into a short message."""
+    try:
+        yield
+    except WeightsError:
+        raise
+    except HFValidationError as error:
+        raise SettingError(f'"{repo}" is not the name of a Hub repository. It takes the form owner/repo.') from error
+    except RevisionNotFoundError as error:
+        raise WeightsError(f"{repo} on the Hub has no such revision. Check what follows the @.") from error
     except HfHubHTTPError as error:
+        status = error.response.status_code
+        refused = "Check the name, and run `hf auth login` if it needs your token."
+        fix = refused if status in (401, 403, 404) else "Try again later." if status >= 429 else error.server_message
+        raise WeightsError(f"Cannot {action} {repo}: the Hub answered {status}. {fix}") from error
+    except Exception as error:
+        cache = "It is not in the cache either. Connect once, or point HF_HOME at a cache that holds it."
         raise WeightsError(
-            f"The Hub answered {error.response.status_code} for {filename} in {repo}. "
-            "Check the name, and run `hf auth login` if the repository is private."
+            f"Cannot reach {constants.ENDPOINT} to {action} {repo} ({first_line(error)}). "
+            + (cache if action == "download" else "Check the network, and try again.")
         ) from error
-    except Exception as error:  # the Hub's HTTP library, and so its exceptions, differ between its versions
-        raise WeightsError(
-            f"Cannot download {repo} from {constants.ENDPOINT}, and it is not in the cache ({error}). "
-            "Connect to the network once, or point HF_HOME at a cache that holds it."
-        ) from error
+
+
+def in_cache(file: Path) -> bool:
+    return file.is_relative_to(constants.HF_HUB_CACHE)
+
+
+def damaged(file: Path, error: Exception) -> WeightsError:
+    """The error for an unreadable weights file. In the cache the file is a link, and deleting that would not help."""
+    return WeightsError(
+        f"{file.resolve()} is cut short or damaged ({error}). Delete it, and download or copy it again."
+    )
+
+
+def first_line(error: Exception) -> str:
+    """Enough of a library's long message to tell what happened."""
+    return shorten(str(error).partition("\n")[0], 160, placeholder=" ...").rstrip(".") or type(error).__name__

@@ -1,7 +1,12 @@
 """What is known about one set of weights."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+CROP = 224
 
 
 @dataclass(frozen=True)
@@ -10,8 +15,8 @@ class Weights:
 
     net: str
     tag: str
-    hub: str
-    """The Hub repository that holds `model.safetensors`, as `owner/repo` or `owner/repo@revision`."""
+    source: str | Path
+    """A Hub repository that holds `model.safetensors`, as "owner/repo[@revision]", or the `Path` of such a file."""
     origin: str
     """Who trained them, and on what."""
     licence: str
@@ -19,6 +24,20 @@ class Weights:
     """With `std`, what the net's input is: (RGB in 0–1 minus mean) / std."""
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
+    short_side: int = 256
+    """The short side Q of a test image that suits them."""
+    ceil_pooling: bool = False
+    """Pooled sizes round up, as in Caffe."""
+    class_names: Sequence[str] | None = None
+    """In the order of fc8's outputs. None means ImageNet's thousand."""
+    derived: bool = False
+    """`source` holds weights for this net without its 1×1 layers and its LRN, and they are fitted to it on loading."""
+
+    def __post_init__(self) -> None:
+        if not self.tag.replace("-", "").replace("_", "").isalnum():
+            raise ValueError(f'A tag holds letters, digits, hyphens and underscores only, unlike "{self.tag}".')
+        if not (self.source and self.origin and self.licence):
+            raise ValueError(f"{self.name} needs a source, an origin and a licence.")
 
     @property
     def name(self) -> str:
@@ -26,11 +45,19 @@ class Weights:
 
     def timm_config(self) -> dict[str, Any]:
         """This record in the words of timm's `PretrainedCfg`."""
-        return {
-            "hf_hub_id": self.hub,
+        classes = {"label_names": self.class_names, "num_classes": len(self.class_names)} if self.class_names else {}
+        return classes | {
+            "file" if isinstance(self.source, Path) else "hf_hub_id": str(self.source),
             "description": self.origin,
             "license": self.licence,
             "mean": self.mean,
             "std": self.std,
             "interpolation": self.interpolation,
+            "crop_pct": crop_share(self.short_side),
         }
+
+
+def crop_share(short_side: int, crop: int = CROP) -> float:
+    """timm's `crop_pct` for a short side. timm divides by it and rounds down, so it must not be a hair too large."""
+    share = crop / short_side
+    return share if crop / share >= short_side else math.nextafter(share, 0)

@@ -1,0 +1,160 @@
+"""As much of the Hugging Face Hub as its client needs to download and upload, on loopback."""
+
+import base64
+import hashlib
+import json
+import shutil
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+TOKEN = "stand-in-token"
+
+
+class StandInHub(ThreadingHTTPServer):
+    """Keeps its files, and its clients' cache, in `folder`. With `truncating` set, large downloads stop half-way."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.store, self.home = folder / "store", folder / "home"
+        self.store.mkdir(parents=True)
+        self.history = {}  # repository -> commit -> file name -> path, the newest commit last
+        self.private = set()
+        self.requests = []
+        self.truncating = False
+        Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+
+    @property
+    def environment(self):
+        """What makes another process use this Hub, with a cache of its own."""
+        return {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(self.home),
+            "HF_HUB_CACHE": str(self.home / "hub"),
+            "HF_TOKEN": TOKEN,
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_OFFLINE": "0",
+        }
+
+    def files(self, repo):
+        return next(reversed(self.history.get(repo, {}).values()), {})
+
+    def commit(self, repo, files):
+        """Serve `files`, a dict of names and paths, from where they lie."""
+        history = self.history.setdefault(repo, {})
+        commit = hashlib.sha1(f"{repo} {len(history)}".encode()).hexdigest()
+        history[commit] = self.files(repo) | files
+        return commit
+
+    def commit_folder(self, repo, folder):
+        return self.commit(repo, {path.name: path for path in folder.iterdir()})
+
+    def stop(self):
+        """From now on, connections are refused."""
+        self.shutdown()
+        self.server_close()
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.store.parent)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        self.server.requests.append(f"{self.command} {self.path}")
+
+    def answer(self, content=None, status=200, error=None):
+        body = json.dumps(content or {}).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    @property
+    def signed_in(self):
+        return self.headers["Authorization"] == f"Bearer {TOKEN}"
+
+    def body(self):
+        return self.rfile.read(int(self.headers["Content-Length"]))
+
+    def do_GET(self):
+        repo, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        history = self.server.history.get(repo)
+        if not history or (repo in self.server.private and not self.signed_in):
+            return self.answer(status=401, error="RepoNotFound")
+        commit = next(reversed(history)) if revision == "main" else revision
+        if commit not in history:
+            return self.answer(status=404, error="RevisionNotFound")
+        if name not in history[commit]:
+            return self.answer(status=404, error="EntryNotFound")
+        path = history[commit][name]
+        size = path.stat().st_size
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", f'"{hashlib.sha256(bytes(path)).hexdigest()}"')
+        cut = self.command == "GET" and self.server.truncating and size > 10_000
+        self.send_header("Content-Length", size // 2 if cut else size)
+        self.end_headers()
+        if self.command == "GET":
+            with path.open("rb") as file:
+                self.connection.sendfile(file, count=size // 2 if cut else size)
+        return None
+
+    do_HEAD = do_GET
+
+    def do_PUT(self):
+        (self.server.store / self.path.rpartition("/")[2]).write_bytes(self.body())
+        self.answer()
+
+    def do_POST(self):
+        body, hub, path = self.body(), self.server, self.path.partition("?")[0]
+        if not self.signed_in:
+            self.answer({"error": "Invalid username or password."}, status=401)
+        elif path == "/api/repos/create":
+            self.create(json.loads(body))
+        elif path == "/api/validate-yaml":
+            self.answer()
+        elif "/preupload/" in path:
+            files = [
+                {
+                    "path": file["path"],
+                    "uploadMode": "lfs" if file["size"] > 10_000 else "regular",
+                    "shouldIgnore": False,
+                }
+                for file in json.loads(body)["files"]
+            ]
+            self.answer({"files": files})
+        elif path.endswith("/info/lfs/objects/batch"):
+            objects = json.loads(body)["objects"]
+            upload = [each | {"actions": {"upload": {"href": f"{hub.url}/lfs/{each['oid']}"}}} for each in objects]
+            self.answer({"transfer": "basic", "objects": upload})
+        elif "/commit/" in path:
+            self.commit(path.removeprefix("/api/models/").partition("/commit/")[0], body)
+        else:
+            self.answer(status=404)
+
+    def create(self, asked):
+        hub, repo = self.server, f"{asked['organization']}/{asked['name']}"
+        exists = repo in hub.history
+        if not exists:
+            hub.commit(repo, {})
+            if asked.get("private") or asked.get("visibility") == "private":
+                hub.private.add(repo)
+        self.answer({"url": f"{hub.url}/{repo}"}, status=409 if exists else 200)
+
+    def commit(self, repo, body):
+        hub, files = self.server, {}
+        for line in map(json.loads, body.splitlines()):
+            file = line["value"]
+            if line["key"] == "lfsFile":
+                files[file["path"]] = hub.store / file["oid"]
+            elif line["key"] == "file":
+                content = base64.b64decode(file["content"])
+                files[file["path"]] = hub.store / hashlib.sha256(content).hexdigest()
+                files[file["path"]].write_bytes(content)
+        commit = hub.commit(repo, files)
+        self.answer({"commitOid": commit, "commitUrl": f"{hub.url}/{repo}/commit/{commit}"})
