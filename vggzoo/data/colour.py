@@ -13,7 +13,7 @@ _ROUNDING = 2  # levels by which the many published sRGB profiles differ from on
 
 
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """Apply the profile and lay transparency over white. A picture that needs nothing is returned itself."""
+    """Apply the profile and lay transparency over white. To save memory, `image` may be changed and returned."""
     if not image.has_transparency_data:
         return _apply_profile(image, profile)
     grey = image.mode in _GREY_MODES
@@ -26,7 +26,10 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 def _apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
     mode = "L" if image.mode in _GREY_MODES else "CMYK" if image.mode == "CMYK" else "RGB"
     transform = _transform(profile, mode) if profile else None
-    return transform.apply(_in_mode(image, mode)) if transform else _in_mode(image, "RGB")
+    if transform is None:
+        return _in_mode(image, "RGB")
+    image = _in_mode(image, mode)
+    return transform.apply(image, image if mode == "RGB" else None)
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
@@ -40,7 +43,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         transform = ImageCms.buildTransform(BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except ImageCms.PyCMSError:
         return None
-    colours = bytes(level for colour in product(range(0, 256, 51), repeat=len(mode)) for level in colour)
+    colours = bytes(level for colour in product(range(0, 256, 17), repeat=len(mode)) for level in colour)
     chart = Image.frombytes(mode, (len(colours) // len(mode), 1), colours)
     change = ImageChops.difference(transform.apply(chart), chart.convert("RGB"))
     return transform if np.max(change) > _ROUNDING else None
@@ -67,7 +70,7 @@ def _black_and_white(samples: np.ndarray) -> tuple[float, float]:
     """Floats and signed integers state no range: take a usual one that they fill, or else their own."""
     finite = np.isfinite(samples)
     low, high = float(samples.min(where=finite, initial=np.inf)), float(samples.max(where=finite, initial=-np.inf))
-    for white in (1, 255, 65535):
-        if low >= 0 and white / 16 < high <= white:
+    for dimmest, white in ((1 / 255, 1), (16, 255), (4096, 65535)):
+        if low >= 0 and dimmest < high <= white:
             return 0, white
     return (low, high) if high - low > 1e-30 else (0, 1)

@@ -4,26 +4,17 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from vggzoo.data import colour, formats, limits
+from vggzoo.data.orientation import UPRIGHT, orientation_of
 from vggzoo.errors import DataError
 
 Source = str | os.PathLike | Image.Image | np.ndarray
 
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _HUGE_PIXELS = 64_000_000
 _ONE_HUGE_PICTURE = threading.RLock()
 _ONE_CALLERS_IMAGE = threading.Lock()
@@ -40,61 +31,65 @@ class UnreadableImage(DataError):
         return f"Cannot read {self.name}: {self.reason}."
 
 
-@dataclass(frozen=True)
-class Decoded:
-    """Pixels as they are stored, and what remains to be done to them."""
-
-    pixels: Image.Image
-    orientation: int
-    profile: bytes | None
-
-    def seen(self) -> Image.Image:
-        """Upright sRGB. It carries no metadata, so that reading it again changes nothing."""
-        image = colour.to_srgb(self.pixels, self.profile)
-        if self.orientation in _TURNS:
-            image = image.transpose(_TURNS[self.orientation])
-        image.info = {}
-        return image
+class Decoded(NamedTuple):
+    image: Image.Image
+    """8-bit RGB with no metadata, so that reading it again changes nothing."""
+    size: tuple[int, int]
+    """What its size would be, had the decoder not reduced it."""
+    box: tuple[float, float, float, float]
+    """The part that is the picture: a decoder that reduces it rounds the size up."""
 
 
 class Picture:
     """A source whose size is known and within the limits, and whose pixels are not yet decoded."""
 
-    def __init__(self, header: Image.Image, reopen: Callable[[], Image.Image] | None, held: ExitStack) -> None:
+    def __init__(self, open_header: Callable[[], Image.Image], held: ExitStack, *, borrowed: bool) -> None:
+        self._open_header, self._held, self._borrowed = open_header, held, borrowed
+        header = open_header()
         limits.check_stored(header.size)
         self.size = header.size
-        self.is_reducible = reopen is not None and header.format == "JPEG" and header.mode in ("RGB", "L")
-        self._header, self._reopen, self._held = header, reopen, held
-        self._decoded = False
+        self.is_reducible = not borrowed and header.format == "JPEG" and header.mode in ("RGB", "L")
+        self._unused: Image.Image | None = header
+
+    def _take_header(self) -> Image.Image:
+        """A header serves for one decoding. It is not kept, since it comes to hold the pixels."""
+        header, self._unused = self._unused or self._open_header(), None
+        return header
 
     def upright_size(self) -> tuple[int, int]:
+        header = self._take_header()
         # Pillow's own size for a TIFF is already upright.
-        turned = self._header.format != "TIFF" and _orientation(self._header) > 4
-        return self.size[::-1] if turned else self.size
+        return self.size if header.format == "TIFF" else orientation_of(header).size(self.size)
 
     def decode(self, *, as_stored: bool, reduction: int = 1) -> Decoded:
         """`reduction` is 1 or, where the picture is reducible, 2, 4 or 8."""
-        image = self._reopen() if self._decoded and self._reopen else self._header
-        self._decoded = True
+        stored = self._take_header()
         if reduction > 1:
-            image.draft(None, (self.size[0] // reduction, self.size[1] // reduction))
-        if image.width * image.height > _HUGE_PIXELS:
-            self._held.enter_context(_room_for_huge(image))
-        if self._reopen:
-            image.load()
-            pixels = image._new(image.im)  # the same pixels without a copy, and free of the file
-        else:
+            stored.draft(None, (self.size[0] // reduction, self.size[1] // reduction))
+        image = self._pixels(stored)
+        size = self.size if reduction > 1 else image.size
+        turn = UPRIGHT if as_stored else orientation_of(stored)
+        box = turn.box((size[0] / reduction, size[1] / reduction), image.size)
+        image = turn.image(colour.to_srgb(image, None if as_stored else stored.info.get("icc_profile")))
+        image.info = {}
+        return Decoded(image, turn.size(size), box)
+
+    def _pixels(self, stored: Image.Image) -> Image.Image:
+        """An image of our own, with 8 bits a sample."""
+        if stored.width * stored.height > _HUGE_PIXELS:
+            self._held.enter_context(_room_for_huge(stored))
+        if self._borrowed:
             with _ONE_CALLERS_IMAGE:  # a caller may hand one unloaded image to several threads
-                pixels = image.copy()
-        tags = getattr(image, "tag_v2", {})
-        pixels = colour.to_eight_bits(
-            pixels,
+                image = stored.copy()
+        else:
+            stored.load()
+            image = stored._new(stored.im)  # the same pixels without a copy, and free of the file
+        tags = getattr(stored, "tag_v2", {})
+        return colour.to_eight_bits(
+            image,
             bits=tags.get(ExifTags.Base.BitsPerSample, (16,))[0],
             white_is_zero=tags.get(ExifTags.Base.PhotometricInterpretation) == 0,
         )
-        if as_stored:
-            return Decoded(pixels, 1, None)
-        return Decoded(pixels, _orientation(image), image.info.get("icc_profile"))
 
 
 @contextmanager
@@ -111,10 +106,10 @@ def opened(source: Source) -> Iterator[Picture]:
     try:
         with ExitStack() as held:
             if isinstance(source, Image.Image):
-                yield Picture(source, None, held)
+                yield Picture(lambda: source, held, borrowed=True)
             else:
-                reopen = partial(formats.read_header, held.enter_context(formats.open_regular(name)), name)
-                yield Picture(reopen(), reopen, held)
+                file = held.enter_context(formats.open_regular(name))
+                yield Picture(lambda: formats.read_header(file, name), held, borrowed=False)
     except Exception as error:  # Pillow and its plugins raise a dozen types on damaged data
         raise UnreadableImage(name, _reason(error)) from error
 
@@ -135,18 +130,10 @@ def _from_array(array: np.ndarray) -> Image.Image:
         array = array[:, :, 0]
     if array.dtype != np.uint8 or not array.size or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
         raise DataError(
-            "A picture as an array must be uint8, from 0 to 255, of shape (height, width) or (height, width, 1, 3 or 4) "
-            f"for grey, RGB or RGBA. This one is {array.dtype} of shape {array.shape}."
+            "A picture as an array must be uint8, from 0 to 255, of shape (height, width) or (height, width, channels) "
+            f"with 1, 3 or 4 channels: grey, RGB or RGBA. This one is {array.dtype} of shape {array.shape}."
         )
     return Image.fromarray(array)
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
-        return int(orientation) if orientation in _TURNS else 1  # type: ignore[arg-type]
-    except Exception:  # damaged EXIF data does not stop a viewer either
-        return 1
 
 
 @contextmanager

@@ -30,7 +30,8 @@ def read_folder(root: Path) -> Dataset:
 def _meanings(root: Path, folders: Collection[Folder]) -> Meanings:
     tops = _by_first_name(folders)
     splits = _splits(tops)
-    if splits and (len(splits) == len(tops) or len(splits) > 1 or _holds_classes(tops[next(iter(splits))])):
+    # A lone `train` beside `bus` and `car` is a class, unless it has class folders of its own.
+    if len(splits) > 1 or any(len(tops) == 1 or len(_by_first_name(tops[split])) > 1 for split in splits):
         return _splits_then_classes(root, tops, splits)
 
     inner_splits = {top: _splits(_by_first_name(inside)) for top, inside in tops.items()}
@@ -79,12 +80,7 @@ def _splits(names: Iterable[str]) -> dict[str, Split]:
             by_prefix[match[1]][name] = SPLIT_NAMES[match[2]]
     return {
         name: split
-        for prefix, group in by_prefix.items()
-        if prefix is None or len(set(group.values())) > 1
+        for group in by_prefix.values()
         for name, split in group.items()
+        if name.strip().casefold() in SPLIT_NAMES or len(set(group.values())) > 1
     }
-
-
-def _holds_classes(inside: list[Folder]) -> bool:
-    """Without class folders of its own, `train` beside `bus` and `car` is a class."""
-    return () not in inside and len(_by_first_name(inside)) > 1

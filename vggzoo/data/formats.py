@@ -40,8 +40,7 @@ def _suffixes(names: str) -> frozenset[str]:
 _READ = _suffixes("jpg jpeg jpe jfif mpo png apng tif tiff webp avif heic heif hif gif bmp pbm pgm ppm pnm jp2 j2k")
 _CAMERA_RAW = _suffixes("3fr arw cr2 cr3 crw dng erf iiq kdc mrw nef nrw orf pef raf raw rw2 sr2 srf srw x3f")
 _NOT_READ = _suffixes("bpg dcm dds dicom emf eps exr fits hdr ico jxl jxr pcx psb psd qoi svg tga wmf xcf")
-# These can lie beside every picture of a large set, so they are passed over without a look inside.
-_NOTES = _suffixes("aae csv html json jsonl mat md npy pts thm tsv txt xml xmp yaml yml")
+_VIDEO_THUMBNAIL = "thm"
 
 
 def is_picture(path: str) -> bool:
@@ -49,11 +48,13 @@ def is_picture(path: str) -> bool:
     suffix = _suffix(path)
     if suffix in _READ or suffix in _CAMERA_RAW or suffix in _NOT_READ:
         return True
-    if suffix in _NOTES:
+    if suffix == _VIDEO_THUMBNAIL:
         return False
     try:
         with open_regular(path) as file:
             return _decoder(file.read(_SIGNATURE_LENGTH)) is not None
+    except (FileNotFoundError, PermissionError):  # such as a link to a class's folder on a drive that is not there
+        return not os.path.splitext(path)[1]  # noqa: PTH122
     except (OSError, Refusal):
         return False
 

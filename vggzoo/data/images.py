@@ -1,7 +1,6 @@
 """The one picture reader: 8-bit RGB, as a person sees it. Every function is safe to call from several threads."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -12,17 +11,17 @@ from vggzoo.errors import SettingError
 
 __all__ = ["DECODING_RULES", "Source", "UnreadableImage", "read_image", "read_scaled", "scaled_size", "upright_size"]
 
-DECODING_RULES = 1
+DECODING_RULES = 2
 """Caches key on this. Raise it whenever the same file and arguments would give other pixels."""
 
-_DRAFT_MARGIN = 2.5  # a draft keeps this many times the short side asked for; docs/data.md has the measurement
+_DRAFT_MARGIN = 5.5  # a draft keeps this many times the short side asked for; docs/data.md has the measurement
 _FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
 
 
 def read_image(source: Source, *, as_stored: bool = False) -> Image.Image:
     """A new RGB image. `as_stored` ignores EXIF rotation and colour profiles, as benchmarks' published figures do."""
     with opened(source) as picture:
-        return picture.decode(as_stored=as_stored).seen()
+        return picture.decode(as_stored=as_stored).image
 
 
 def upright_size(source: Source) -> tuple[int, int]:
@@ -47,39 +46,30 @@ def read_scaled(
 ) -> list[np.ndarray]:
     """The picture resized with antialiasing to each short side, as uint8 (height, width, 3).
 
-    `draft` allows a large picture to be reduced first and turned and coloured afterwards, and a large JPEG to be
-    decoded at a fraction of its size. Either way, no result depends on the other short sides.
+    `draft` allows a large JPEG to be decoded at a fraction of its size. Either way, no result depends on the other
+    short sides.
     """
     _check_settings(short_sides, interpolation)
     resampling = _FILTERS[interpolation]
     with opened(source) as picture:
         for side in short_sides:
             limits.check_rescaled(scaled_size(picture.size, side))
-        reductions = {side: _reduction(picture, side) if draft else None for side in short_sides}
-        scaled = {}
+        reductions = {side: _reduction(picture, side) if draft else 1 for side in short_sides}
+        scaled: dict[int, Image.Image] = {}
         for reduction in set(reductions.values()):
             sides = [side for side in reductions if reductions[side] == reduction]
-            decoded = picture.decode(as_stored=as_stored, reduction=reduction or 1)
-            if reduction and decoded.pixels.mode in ("RGB", "L") and not decoded.pixels.has_transparency_data:
-                scaled |= {side: _drafted(decoded, picture.size, reduction, side, resampling) for side in sides}
-            else:
-                seen = decoded.seen()
-                scaled |= {side: seen.resize(scaled_size(seen.size, side), resampling) for side in sides}
+            scaled |= _resized(picture.decode(as_stored=as_stored, reduction=reduction), sides, resampling)
         return [np.array(scaled[side]) for side in short_sides]
 
 
-def _reduction(picture: Picture, short_side: int) -> int | None:
-    """By how much the decoder may shrink the picture, or None if it is too small for any short cut."""
-    spare = min(picture.size) / (short_side * _DRAFT_MARGIN)
-    return next((factor for factor in ((8, 4, 2, 1) if picture.is_reducible else (1,)) if factor <= spare), None)
+def _reduction(picture: Picture, short_side: int) -> int:
+    spare = min(picture.size) / (short_side * _DRAFT_MARGIN) if picture.is_reducible else 1
+    return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
 
 
-def _drafted(
-    decoded: Decoded, size: tuple[int, int], reduction: int, short_side: int, resampling: Image.Resampling
-) -> Image.Image:
-    # The decoder rounds its size up, so the box leaves out the part of the last row and column that is padding.
-    box = (0, 0, size[0] / reduction, size[1] / reduction)
-    return replace(decoded, pixels=decoded.pixels.resize(scaled_size(size, short_side), resampling, box)).seen()
+def _resized(decoded: Decoded, short_sides: list[int], resampling: Image.Resampling) -> dict[int, Image.Image]:
+    image, size, box = decoded
+    return {side: image.resize(scaled_size(size, side), resampling, box) for side in short_sides}
 
 
 def _check_settings(short_sides: Sequence[int], interpolation: str) -> None:

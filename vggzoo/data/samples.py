@@ -64,7 +64,7 @@ class Dataset:
             )
         if len(self.classes) == 1:
             raise DataError(f'{self.root} has one class, "{self.classes[0]}". {self._way_to_more_classes()}')
-        self._refuse_two_spellings()
+        self._require_same_classes_in_splits()
 
     def _way_to_more_classes(self) -> str:
         folders = {PurePosixPath(sample.path).parent.parts for sample in self.samples if sample.label is not None}
@@ -78,13 +78,22 @@ class Dataset:
             "At least two are needed: give the folder that holds a folder for each class, or a list with more labels."
         )
 
-    def _refuse_two_spellings(self) -> None:
-        """A class that is `Cat` in training and `cat` in testing would score nothing."""
-        trained = {sample.label for sample in self.samples if sample.label and sample.split == "train"}
-        spelt = {label.casefold(): label for label in sorted(trained)}
-        for label in self.classes:
-            if label not in trained and label.casefold() in spelt:
+    def _require_same_classes_in_splits(self) -> None:
+        """A class that is `Cat` in training and `cat` in testing would score nothing, as would `test/batch_1`."""
+        trained = self.subset("train").classes
+        if not trained:
+            return
+        spelt = {label.strip().casefold(): label for label in trained}
+        for split in ("val", "test"):
+            held_out = self.subset(split).classes
+            unseen = sorted(set(held_out) - set(trained))
+            for label in unseen:
+                if twin := spelt.get(label.strip().casefold()):
+                    raise DataError(
+                        f'{self.root} has the class "{twin}" in train and "{label}" in {split}. Give them one spelling.'
+                    )
+            if unseen and len(unseen) == len(held_out):
                 raise DataError(
-                    f'{self.root} has the class "{spelt[label.casefold()]}" for training and "{label}" elsewhere. '
-                    "Give them one spelling."
+                    f'In {self.root}, no class of {split} is in train: one is "{unseen[0]}". Give both the same classes '
+                    f"or, if the labels are not known, put the pictures in {split} itself."
                 )

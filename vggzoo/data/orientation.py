@@ -1,0 +1,48 @@
+"""EXIF's eight ways to store a picture, and what setting it upright does to its pixels, its size and a box."""
+
+from dataclasses import dataclass
+
+from PIL import ExifTags, Image
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """`transpose` amounts to reversing the stored axes named, and then swapping them if `swap`."""
+
+    transpose: Image.Transpose | None
+    reverse: str = ""
+    swap: bool = False
+
+    def image(self, stored: Image.Image) -> Image.Image:
+        return stored if self.transpose is None else stored.transpose(self.transpose)
+
+    def size(self, stored: tuple[int, int]) -> tuple[int, int]:
+        return stored[::-1] if self.swap else stored
+
+    def box(self, corner: tuple[float, float], stored: tuple[int, int]) -> tuple[float, float, float, float]:
+        """Where the box from (0, 0) to `corner` comes to lie, in a picture of the size `stored`."""
+        spans = [
+            (side - end, side) if axis in self.reverse else (0, end)
+            for axis, end, side in zip("xy", corner, stored, strict=True)
+        ]
+        (x0, x1), (y0, y1) = spans[::-1] if self.swap else spans
+        return x0, y0, x1, y1
+
+
+UPRIGHT = Orientation(None)
+_BY_TAG: dict[object, Orientation] = {
+    2: Orientation(Image.Transpose.FLIP_LEFT_RIGHT, "x"),
+    3: Orientation(Image.Transpose.ROTATE_180, "xy"),
+    4: Orientation(Image.Transpose.FLIP_TOP_BOTTOM, "y"),
+    5: Orientation(Image.Transpose.TRANSPOSE, swap=True),
+    6: Orientation(Image.Transpose.ROTATE_270, "y", swap=True),
+    7: Orientation(Image.Transpose.TRANSVERSE, "xy", swap=True),
+    8: Orientation(Image.Transpose.ROTATE_90, "x", swap=True),
+}
+
+
+def orientation_of(image: Image.Image) -> Orientation:
+    try:
+        return _BY_TAG.get(image.getexif().get(ExifTags.Base.Orientation), UPRIGHT)
+    except Exception:  # damaged EXIF data does not stop a viewer either
+        return UPRIGHT
