@@ -15,7 +15,6 @@ from vggzoo.errors import DataError
 SCENE = scene()
 GREY = SCENE[..., 1]
 GREY_SEEN = np.dstack([GREY] * 3)
-SECOND_FRAME = {"save_all": True, "append_images": [Image.fromarray(scene(seed=1))]}
 KINDS = {
     "JPEG": {"quality": 98, "subsampling": 0},
     "PNG": {},
@@ -67,7 +66,8 @@ def test_progressive_cmyk_and_grey_jpegs(tmp_path, mode, options, expected):
 
 @pytest.mark.parametrize("kind", ["MPO", "PNG", "TIFF", "WEBP", "GIF", "AVIF"])
 def test_the_first_frame_is_used(tmp_path, kind):
-    assert difference(read_image(saved_as(kind, tmp_path, **SECOND_FRAME)), SCENE) <= TOLERANCE.get(kind, 0)
+    path = saved_as(kind, tmp_path, save_all=True, append_images=[Image.fromarray(scene(seed=1))])
+    assert difference(read_image(path), SCENE) <= TOLERANCE.get(kind, 0)
 
 
 @pytest.mark.parametrize("orientation", STORE)

@@ -33,6 +33,7 @@ def listed(root, text, encoding="utf-8"):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
+        CLEAN.replace("007", "007\0").replace("NA", "\u200bNA\xa0"),
         CLEAN.replace("/", "\\"),
         CLEAN.replace("img/", "./img/"),
         CLEAN.replace("\n", ",,\n,,,,\n\n"),

@@ -46,7 +46,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     colours = bytes(level for colour in product(range(0, 256, 17), repeat=len(mode)) for level in colour)
     chart = Image.frombytes(mode, (len(colours) // len(mode), 1), colours)
     change = ImageChops.difference(transform.apply(chart), chart.convert("RGB"))
-    return transform if np.max(change) > _ROUNDING else None
+    return transform if max(change.tobytes()) > _ROUNDING else None
 
 
 def to_eight_bits(image: Image.Image, bits: int = 16, *, white_is_zero: bool = False) -> Image.Image:

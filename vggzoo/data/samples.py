@@ -94,6 +94,6 @@ class Dataset:
                     )
             if unseen and len(unseen) == len(held_out):
                 raise DataError(
-                    f'In {self.root}, no class of {split} is in train: one is "{unseen[0]}". Give both the same classes '
-                    f"or, if the labels are not known, put the pictures in {split} itself."
+                    f'In {self.root}, no class of {split} is in train: one is "{unseen[0]}". Give both the same '
+                    f"classes or, if the labels are not known, put the pictures in {split} itself."
                 )

@@ -21,6 +21,7 @@ _COLUMNS = {
     "ymax": ("ymax",),
 }
 _DELIMITERS = ",;\t|"
+_INVISIBLE = " \0\u200b\ufeff"  # at the end of a label, one of these would make a second class
 _TITLE_LINES = 50
 
 
@@ -36,7 +37,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     try:
         for cells in csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True):
             number += 1
-            cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
+            cells = [cell.strip(_INVISIBLE).strip() for cell in cells] + [""] * (len(header) - len(cells))
             if any(cells[len(header) :]):
                 raise DataError(
                     f"{path}, row {number}: it has more cells than the header. Quote a name that holds {delimiter!r}."
