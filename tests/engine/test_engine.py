@@ -1,0 +1,142 @@
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from narrow_nets import ZOO, seeded
+
+from tests import plain
+from vggzoo.data.images import UnreadableImage, read_image
+from vggzoo.engine import engine as engine_module
+from vggzoo.engine.engine import Engine
+from vggzoo.engine.torch_backend import TorchBackend
+from vggzoo.errors import SettingError
+from vggzoo.models.names import layers_through
+
+SIZES = [(224, 224), (225, 331), (331, 225), (225, 287), (32, 32), (33, 250), (257, 225), (225, 256), (95, 47)]
+PICTURES = [plain.noise(*size) for size in SIZES]
+
+
+@pytest.fixture(params=["tuned", "strips", "cuda", "mps"])
+def engine_for(request, monkeypatch):
+    """Builds an engine on each backend that this machine can run. The GPUs' strips run on the CPU too."""
+    device = request.param if request.param in ("cuda", "mps") else "cpu"
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"no {device} device")
+    if request.param == "strips":
+
+        def strips(plan, device, precision):
+            dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+            return TorchBackend(plan, device, dtype), dtype
+
+        monkeypatch.setattr(engine_module, "_choose_backend", strips)
+    return lambda model, layer, precision="fp32": Engine(model, layer, device, precision)
+
+
+def outputs(engine, pictures, **options):
+    return [output for (output,) in engine.run(pictures, lambda picture: [picture], **options)]
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("ceil_pooling", [False, True])
+@pytest.mark.parametrize("net", [spec.name for spec in ZOO])
+def test_every_kind_of_net_gives_the_plain_maps_at_mixed_sizes(engine_for, net, ceil_pooling):
+    model = seeded(net, ceil_pooling=ceil_pooling)
+    maps = outputs(engine_for(model, "relu7"), PICTURES, flip=True, pooled=False)
+    for picture, (straight, mirrored) in zip(PICTURES, maps, strict=True):
+        assert relative_error(straight, plain.relu7(model, picture)) < 1e-4
+        assert relative_error(mirrored, plain.relu7(model, picture[:, ::-1])) < 1e-4
+
+
+@pytest.mark.parametrize("layer", ["conv1_1", "relu1_2", "pool1", "conv3_3", "pool3", "relu5_3", "pool5", "fc6", "fc7"])
+def test_it_stops_at_any_layer_and_averages_its_positions(engine_for, layer):
+    model = seeded("vgg_narrow_d_bn")
+    stack = torch.nn.Sequential(*layers_through(model, layer).values()).requires_grad_(False)
+    pictures = PICTURES[:3]
+    for picture, (mean,) in zip(pictures, outputs(engine_for(model, layer), pictures, flip=False), strict=True):
+        assert relative_error(mean, stack(plain.as_input(model, picture))[0].mean((1, 2)).numpy()) < 1e-4
+
+
+def test_fc8_gives_the_logits(engine_for):
+    model = seeded("vgg_narrow_a").requires_grad_(False)
+    for picture, logits in zip(PICTURES, outputs(engine_for(model, "fc8"), PICTURES, flip=False), strict=True):
+        assert relative_error(logits, model(plain.as_input(model, picture)).numpy()) < 1e-4
+
+
+@pytest.mark.parametrize("net", ["vgg_narrow_a_lrn", "vgg_narrow_c", "vgg_narrow_d"])
+def test_bf16_stays_close_and_ignores_its_batch(engine_for, net):
+    model = seeded(net)
+    engine = engine_for(model, "relu7", "bf16")
+    for picture, together in zip(PICTURES[:4], outputs(engine, PICTURES[:4], flip=False), strict=True):
+        assert plain.cosine(together, plain.relu7(model, picture).mean(axis=(0, 1))) > 0.999
+        assert plain.cosine(together, outputs(engine, [picture], flip=False)) > 0.9999
+
+
+def test_results_keep_their_order_around_unreadable_items(engine_for):
+    engine = engine_for(seeded("vgg_narrow_a"), "pool5")
+    views = {index: [plain.noise(64, 64 + index, seed) for seed in range(index % 3)] for index in range(150)}
+
+    def read(index):
+        return [read_image("missing.png")] if index % 7 == 0 else views[index]
+
+    results = list(engine.run(views, read, flip=False))
+    assert [isinstance(result, UnreadableImage) for result in results] == [index % 7 == 0 for index in views]
+    assert all(len(results[index]) == index % 3 for index in views if index % 7)
+    for index in (1, 74, 149):
+        np.testing.assert_allclose(results[index], outputs(engine, views[index], flip=False), rtol=1e-3, atol=1e-4)
+
+
+def test_the_model_is_left_as_it_was(engine_for):
+    model = seeded("vgg_narrow_d_bn")
+    before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    outputs(engine_for(model, "fc8", "bf16"), PICTURES[:1], flip=True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_view_that_pooling_would_reduce_to_nothing_is_refused():
+    with pytest.raises(SettingError, match="at least 32"):
+        outputs(Engine(seeded("vgg_narrow_a"), "relu7"), [plain.noise(31, 64)], flip=False)
+
+
+def test_two_threads_can_share_an_engine():
+    engine = Engine(seeded("vgg_narrow_d"), "relu7", "cpu", "fp32")
+    jobs = [PICTURES, PICTURES[::-1]]
+    with ThreadPoolExecutor(2) as pool:
+        forwards, backwards = pool.map(lambda pictures: outputs(engine, pictures, flip=True), jobs)
+    np.testing.assert_array_equal(forwards, backwards[::-1])
+
+
+def test_leaving_early_leaves_no_thread_and_reads_little():
+    taken = []
+    results = Engine(seeded("vgg_narrow_a"), "relu7").run(
+        range(10**6), lambda i: taken.append(i) or PICTURES[:1], flip=True
+    )
+    next(results)
+    results.close()
+    assert len(taken) < 10**4
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("vggzoo")]
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="compiles for an older x86")
+def test_a_processor_without_avx512_gets_fp32_and_the_same_maps():
+    script = """
+from narrow_nets import seeded
+from tests import plain
+from vggzoo.engine.engine import Engine
+model, picture = seeded("vgg_narrow_c"), plain.noise(229, 301)
+engine = Engine(model, "relu7", "cpu")
+[[maps]] = engine.run([picture], lambda view: [view], flip=False, pooled=False)
+print(engine.precision, plain.cosine(maps, plain.relu7(model, picture)))
+"""
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    precision, cosine = subprocess.check_output([sys.executable, "-c", script], env=os.environ | haswell).split()
+    assert precision == b"fp32"
+    assert float(cosine) > 0.999999

@@ -1,0 +1,72 @@
+"""The kernels compute addresses themselves, so each runs at every ragged size between guard bytes."""
+
+import math
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+
+from vggzoo.engine.cpu import maps as maps_module
+from vggzoo.engine.cpu import sparse, winograd
+from vggzoo.engine.cpu.maps import Maps, as_float32, as_tensor
+from vggzoo.engine.cpu.vectors import HAS_BF16, LINE
+from vggzoo.engine.plan import Convolution
+
+GUARD = 4096
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.skipif(not HAS_BF16, reason="needs bf16"))]
+
+
+@pytest.fixture(autouse=True)
+def guards(monkeypatch):
+    """Every buffer starts full of NaN and lies between more of it: a stray read shows in the result, a write here."""
+    margins = []
+
+    def allocate(shape, dtype):
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.full(size + 2 * GUARD + LINE, 0xFF, np.uint8)
+        start = GUARD + -memory.ctypes.data % LINE
+        margins.extend([memory[:start], memory[start + size :]])
+        return memory[start : start + size].view(dtype).reshape(shape)
+
+    for module in (maps_module, sparse, winograd):
+        monkeypatch.setattr(module, "allocate", allocate)
+    yield
+    assert margins
+    assert all((margin == 0xFF).all() for margin in margins)
+
+
+def check(kernel, layer, sizes, dtype):
+    inputs = layer.weight.shape[1]
+    source = Maps.empty(np.array(sizes), inputs, maps_module.storage(dtype if inputs > 3 else torch.float32))
+    as_tensor(source.rows).copy_(torch.randn(source.rows.shape).relu())
+    for given, result in zip(source, kernel(layer, dtype)(source), strict=True):
+        x = as_tensor(given).double().permute(2, 0, 1)
+        x = torch.conv2d(x, layer.weight.double(), layer.bias.double(), padding=layer.padding)
+        x = x.relu() if layer.relu else x
+        x = torch.max_pool2d(x, 2) if layer.pool else x
+        tolerance = 1e-4 if dtype == torch.float32 else 0.15
+        np.testing.assert_allclose(as_float32(result), x.permute(1, 2, 0), atol=tolerance, rtol=0)
+
+
+def convolution(inputs, outputs, side, **options):
+    torch.manual_seed(0)
+    return Convolution(torch.randn(outputs, inputs, side, side) / side / inputs**0.5, torch.randn(outputs), **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("inputs", [3, 64])
+@pytest.mark.parametrize(("relu", "pool"), [(False, False), (True, False), (True, True)])
+def test_winograd_equals_direct_convolution_at_every_ragged_size(dtype, inputs, relu, pool):
+    layer = convolution(inputs, 128, 3, padding=1, relu=relu, pool=pool)
+    sizes = list(product(range(1 + pool, 11), repeat=2))
+    check(winograd.Winograd, layer, sizes, dtype)
+    for size in sizes[::7]:
+        check(winograd.Winograd, layer, [size], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("inputs", "outputs", "side"), [(64, 64, 7), (64, 320, 1), (1088, 576, 1), (576, 64, 2)])
+def test_skipping_zeros_equals_direct_convolution(dtype, inputs, outputs, side):
+    sizes = list(product(range(side, side + 3), repeat=2))
+    check(sparse.Sparse, convolution(inputs, outputs, side, padding=0, relu=side == 7), sizes, dtype)

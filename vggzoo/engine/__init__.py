@@ -1,0 +1,1 @@
+"""The one inference path: pictures of any size in, a layer's maps out."""

@@ -1,0 +1,61 @@
+"""Feature maps of different sizes, laid end to end so that one matrix product serves them all."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from vggzoo.engine.cpu.vectors import LINE
+
+
+def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """An empty array that starts on a cache line and has a spare one behind it, where a vector may read past its end."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 2 * LINE, np.uint8)
+    start = -memory.ctypes.data % LINE
+    memory[start + size :] = 0
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def storage(dtype: torch.dtype) -> type:
+    """The NumPy type that holds the bits of `dtype`."""
+    return np.uint16 if dtype == torch.bfloat16 else np.float32
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """The same memory, for torch."""
+    return torch.from_numpy(array).view(torch.bfloat16 if array.dtype == np.uint16 else torch.float32)
+
+
+def as_float32(array: np.ndarray) -> np.ndarray:
+    return np.left_shift(array, 16, dtype=np.uint32).view(np.float32) if array.dtype == np.uint16 else array
+
+
+@dataclass(frozen=True)
+class Maps:
+    rows: np.ndarray
+    """(pixels, channels): every map's pixels in reading order, one map after another."""
+    sizes: np.ndarray
+    """(maps, 2): each map's height and width."""
+
+    @classmethod
+    def empty(cls, sizes: np.ndarray, channels: int, dtype: DTypeLike) -> "Maps":
+        return cls(allocate((int(sizes.prod(axis=1).sum()), channels), dtype), sizes)
+
+    @classmethod
+    def join(cls, maps: Sequence[np.ndarray]) -> "Maps":
+        """From arrays of shape (height, width, channels)."""
+        joined = cls.empty(np.array([one.shape[:2] for one in maps]), maps[0].shape[2], maps[0].dtype)
+        for place, one in zip(joined, maps, strict=True):
+            place[:] = one
+        return joined
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        """Each map, as a view of shape (height, width, channels)."""
+        start = 0
+        for height, width in self.sizes.tolist():
+            yield self.rows[start : start + height * width].reshape(height, width, -1)
+            start += height * width

@@ -1,0 +1,182 @@
+"""Sixteen-lane arithmetic for Numba, whose own loops do not vectorise these kernels well.
+
+Python arithmetic on a `Vector` emits LLVM instructions, so a formula written once is the kernel. LLVM maps the
+sixteen lanes to whatever registers the processor has. NumPy has no bf16: arrays of it have the type uint16.
+"""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba.core import cgutils, config, types
+from numba.extending import intrinsic
+
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+HAS_BF16 = "+avx512bf16" in _FEATURES.split(",")
+
+LANES = 16
+LINE = 64
+"""Bytes in a cache line, and in a vector."""
+PANEL = 64 if "+avx512f" in _FEATURES.split(",") else 16
+"""Output channels computed together: as many as leave a product's sums in registers."""
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_INT, _BYTES = ir.IntType(32), ir.IntType(8).as_pointer()
+_FLOATS, _WORDS, _HALVES = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), _INT, ir.IntType(16)))
+_BFLOATS = _BFloat()
+
+
+@dataclass(frozen=True)
+class Value:
+    """A number that the kernel will hold at run time."""
+
+    builder: ir.IRBuilder
+    raw: ir.Value
+
+    def _emit(self, instruction: str, other: Any, **options: Any) -> Any:
+        operand = other.raw if isinstance(other, Value) else self.raw.type(other)
+        return type(self)(self.builder, getattr(self.builder, instruction)(self.raw, operand, **options))
+
+    def _call(self, name: str, returns: ir.Type, *operands: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(returns, [operand.type for operand in operands])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
+
+
+class Vector(Value):
+    """Sixteen float32 lanes."""
+
+    def __add__(self, other: "Vector") -> "Vector":
+        return self._emit("fadd", other, flags=["contract"])
+
+    def __sub__(self, other: "Vector") -> "Vector":
+        return self._emit("fsub", other, flags=["contract"])
+
+    def __mul__(self, other: "Vector | float") -> "Vector":
+        return self._emit("fmul", other, flags=["contract"])
+
+    def maximum(self, other: "Vector") -> "Vector":
+        """The greater of the two in each lane. A NaN in this one stays."""
+        greater = self.builder.fcmp_ordered(">", other.raw, self.raw)
+        return Vector(self.builder, self.builder.select(greater, other.raw, self.raw))
+
+    def plus_pair_products(self, left: "Vector", right: "Vector") -> "Vector":
+        """Add two products to each lane, reading each lane of the operands as two bf16 numbers."""
+        pairs = (self.builder.bitcast(side.raw, ir.VectorType(_BFLOATS, 2 * LANES)) for side in (left, right))
+        return Vector(self.builder, self._call("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, self.raw, *pairs))
+
+    def split_pairs(self) -> tuple["Vector", "Vector"]:
+        """The first and the second bf16 number of each lane."""
+        words = self.builder.bitcast(self.raw, _WORDS)
+        first, second = self.builder.shl(words, _WORDS(16)), self.builder.and_(words, _WORDS(-(1 << 16)))
+        return _as_vector(self.builder, first), _as_vector(self.builder, second)
+
+
+class Integer(Value):
+    """An int64: a count, or an address in bytes."""
+
+    def __add__(self, other: "Integer | int") -> "Integer":
+        return self._emit("add", other)
+
+    def __mul__(self, other: "Integer | int") -> "Integer":
+        return self._emit("mul", other)
+
+    def _pointer(self, to: ir.Type) -> ir.Value:
+        return self.builder.inttoptr(self.raw, to.as_pointer())
+
+    def load(self, bf16: bool = False) -> Vector:
+        if not bf16:
+            return Vector(self.builder, self.builder.load(self._pointer(_FLOATS), align=4))
+        words = self.builder.zext(self.builder.load(self._pointer(_HALVES), align=2), _WORDS)
+        return _as_vector(self.builder, self.builder.shl(words, _WORDS(16)))
+
+    def store(self, vector: Vector, bf16: bool = False) -> None:
+        raw = vector.raw
+        if bf16:
+            raw = self._call("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOATS, LANES), raw)
+        self.builder.store(raw, self._pointer(raw.type), align=2)
+
+    def load_repeated(self) -> Vector:
+        """The four bytes here, in every lane."""
+        lane = self.builder.load(self._pointer(ir.FloatType()), align=4)
+        first = self.builder.insert_element(_FLOATS(ir.Undefined), lane, _INT(0))
+        return Vector(self.builder, self.builder.shuffle_vector(first, first, _WORDS(0)))
+
+    def load_integer(self, index: "Integer | int" = 0) -> "Integer":
+        """An element of the int64 array that starts here."""
+        return Integer(self.builder, self.builder.load((self + index * 8)._pointer(self.raw.type)))
+
+    def prefetch(self) -> None:
+        """Ask for this line in the second-level cache. No address, however wrong, can fault."""
+        read, second_level, data = _INT(0), _INT(2), _INT(1)
+        self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(_BYTES.pointee), read, second_level, data)
+
+    def accumulate(
+        self, start: Sequence[Vector], advance: Callable[["Integer", list[Vector]], Sequence[Vector]]
+    ) -> list[Vector]:
+        """Loop this many times, passing `advance` the step and the vectors that it last returned."""
+        builder = self.builder
+        slots = [cgutils.alloca_once_value(builder, vector.raw) for vector in start]
+        with cgutils.for_range(builder, self.raw) as loop:
+            vectors = advance(Integer(builder, loop.index), [Vector(builder, builder.load(slot)) for slot in slots])
+            for slot, vector in zip(slots, vectors, strict=True):
+                builder.store(vector.raw, slot)
+        return [Vector(builder, builder.load(slot)) for slot in slots]
+
+    def zeros(self) -> Vector:
+        return Vector(self.builder, _FLOATS(0.0))
+
+
+class Array(Integer):
+    """The address of an array's first element, with the type of its elements."""
+
+    bf16 = False
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.bf16 else 4
+
+
+class _Bf16Array(Array):
+    bf16 = True
+
+
+def _as_vector(builder: ir.IRBuilder, words: ir.Value) -> Vector:
+    return Vector(builder, builder.bitcast(words, _FLOATS))
+
+
+def vectorised(emit: Callable[..., None]) -> Any:
+    """Make `emit` callable from a `compiled` function. It is given arrays as `Array`, whole numbers as `Integer`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Sequence[ir.Value]) -> None:
+        def wrap(kind: types.Type, raw: ir.Value) -> Integer:
+            if not isinstance(kind, types.Array):
+                return Integer(builder, context.cast(builder, raw, kind, types.int64))
+            address = builder.ptrtoint(context.make_array(kind)(context, builder, raw).data, ir.IntType(64))
+            return (_Bf16Array if kind.dtype == types.uint16 else Array)(builder, address)
+
+        emit(*map(wrap, signature.args[0], cgutils.unpack_tuple(builder, packed[0])))
+
+    def declare(context: Any, *arguments: types.Type) -> tuple[Any, Any]:
+        return types.void(types.StarArgTuple.from_types(arguments)), generate
+
+    declare.__name__ = emit.__name__
+    return intrinsic(declare)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile `function` to run without the interpreter's lock, and keep the result on disk where that is possible."""
+    # Numba notices a change to the function's own file only; the cache's name makes it notice this one too.
+    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
+    try:
+        return numba.njit(function, nogil=True, cache=True)
+    except RuntimeError:  # neither the package nor the user's cache folder can be written to
+        return numba.njit(function, nogil=True)

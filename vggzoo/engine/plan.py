@@ -1,0 +1,130 @@
+"""A net as the engine sees it: convolutions that carry their batch norm, ReLU and pooling with them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Convolution:
+    weight: Tensor
+    """(outputs, inputs, side, side)"""
+    bias: Tensor
+    padding: int
+    relu: bool = False
+    pool: bool = False
+    """Whether 2×2 max pooling follows, rounding sizes down."""
+
+    @property
+    def side(self) -> int:
+        return self.weight.shape[-1]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """In torch, on (batch, channels, height, width) of the weights' device and type."""
+        if self.relu and x.is_cuda and torch.backends.cudnn.is_acceptable(x):
+            x = torch.cudnn_convolution_relu(x, self.weight, self.bias, (1, 1), (self.padding,) * 2, (1, 1), 1)
+            return _pool(x) if self.pool else x
+        x = torch.conv2d(x, self.weight, self.bias, padding=self.padding)
+        x = _pool(x) if self.pool else x
+        return x.relu_() if self.relu else x
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Convolution":
+        weight = self.weight.to(device).to(dtype, memory_format=torch.channels_last)
+        return replace(self, weight=weight, bias=self.bias.to(device, dtype))
+
+    def padded(self, inputs: int, outputs: int) -> "Convolution":
+        """With channels of zeros added, up to these counts."""
+        more_out, more_in = outputs - self.weight.shape[0], inputs - self.weight.shape[1]
+        if not (more_out or more_in):
+            return self
+        weight = nn.functional.pad(self.weight, (0, 0, 0, 0, 0, more_in, 0, more_out))
+        return replace(self, weight=weight, bias=nn.functional.pad(self.bias, (0, more_out)))
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """timm's rule for pictures under 224 pixels: a map smaller than fc6's window is stretched to fill it."""
+
+    side: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        size = [max(self.side, length) for length in x.shape[-2:]]
+        return nn.functional.adaptive_avg_pool2d(x.cpu(), size).to(x.device)  # MPS cannot pool to any size
+
+
+Step = Convolution | Stretch | nn.Module
+
+
+@dataclass(frozen=True)
+class Plan:
+    gain: np.ndarray
+    shift: np.ndarray
+    """With `gain`, by channel: the net's input is pixel × gain + shift."""
+    steps: Sequence[Step]
+
+    @property
+    def channels(self) -> int:
+        """Of the last step's output."""
+        return [len(step.bias) for step in self.steps if isinstance(step, Convolution)][-1]
+
+
+def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
+    """The steps that compute what `layers` do in eval mode. They share the layers' weights and never change them."""
+    steps: list[Step] = []
+    for name, layer in layers.items():
+        last = steps[-1] if steps else None
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            step = _convolution(layer)
+            steps += [Stretch(step.side), step] if name == "fc6" else [step]
+        elif not isinstance(last, Convolution):
+            steps.append(layer)
+        elif isinstance(layer, nn.BatchNorm2d):
+            steps[-1] = _with_norm(last, layer)
+        elif isinstance(layer, nn.ReLU):
+            steps[-1] = replace(last, relu=True)
+        elif isinstance(layer, nn.MaxPool2d) and not layer.ceil_mode and last.side == 3:
+            steps[-1] = replace(last, pool=True)
+        else:
+            steps.append(layer)
+    return steps
+
+
+def pools(step: Step) -> bool:
+    return isinstance(step, nn.MaxPool2d) or (isinstance(step, Convolution) and step.pool)
+
+
+def length_after(step: Step, length: int) -> int:
+    """What a step makes of a map's height or width."""
+    if isinstance(step, Convolution):
+        return (length + 2 * step.padding - step.side + 1) >> step.pool
+    if isinstance(step, nn.MaxPool2d):
+        return (length + step.ceil_mode) // 2
+    return max(length, step.side) if isinstance(step, Stretch) else length
+
+
+def _pool(x: Tensor) -> Tensor:
+    """`max_pool2d` without the indices that it computes even when nobody wants them."""
+    height, width = (length // 2 * 2 for length in x.shape[-2:])
+    x = torch.maximum(x[:, :, 0:height:2], x[:, :, 1:height:2])
+    return torch.maximum(x[..., 0:width:2], x[..., 1:width:2])
+
+
+def _convolution(layer: nn.Conv2d | nn.Linear) -> Convolution:
+    weight, bias = _plain(layer.weight), _plain(layer.bias)
+    if isinstance(layer, nn.Linear):
+        return Convolution(weight[:, :, None, None], bias, padding=0)
+    return Convolution(weight, bias, padding=int(layer.padding[0]))
+
+
+def _with_norm(step: Convolution, norm: nn.BatchNorm2d) -> Convolution:
+    gain = _plain(norm.weight) * (_plain(norm.running_var) + norm.eps).rsqrt()
+    bias = (step.bias - _plain(norm.running_mean)) * gain + _plain(norm.bias)
+    return replace(step, weight=step.weight * gain[:, None, None, None], bias=bias)
+
+
+def _plain(tensor: Tensor | None) -> Tensor:
+    assert tensor is not None, "every layer of a VGG has its bias and its statistics"
+    return tensor.detach().float().cpu()

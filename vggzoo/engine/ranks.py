@@ -1,0 +1,54 @@
+"""Under `torchrun`, rank 0 runs the command and alone touches its folder. The other ranks only compute for it."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import chain, islice, zip_longest
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from vggzoo.errors import RunError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_ROUND = 32  # results that a rank hands in at a time
+_PATIENCE = timedelta(days=1)  # rank 0 may hash a million files before it has work to give
+
+
+def is_leader() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Connect the ranks, if there are several."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    dist.init_process_group("gloo", timeout=_PATIENCE)
+    yield  # after an error the process ends, and torchrun ends the others
+    dist.destroy_process_group()
+
+
+def share_out(work: Callable[[Sequence[T]], Iterator[R]], items: Sequence[T], terms: object) -> Iterator[R]:
+    """`work(items)`, with every rank doing a share. All ranks call this, and must give equal `terms`.
+
+    Rank 0's items count, and rank 0 gets all the results, in order. The others get none.
+    """
+    if not dist.is_initialized():
+        yield from work(items)
+        return
+    order: list[Any] = [items, terms]
+    dist.broadcast_object_list(order)
+    items, rank, ranks = order[0], dist.get_rank(), dist.get_world_size()
+    if terms != order[1]:
+        raise RunError(f"Rank {rank} has other weights, settings or precision than rank 0. Give all the same command.")
+    results = work(items[rank::ranks])
+    for start in range(0, len(items), _ROUND * ranks):
+        shares: list[Any] = [None] * ranks
+        dist.gather_object(list(islice(results, _ROUND)), shares if rank == 0 else None)
+        if rank == 0:
+            yield from islice(chain.from_iterable(zip_longest(*shares)), len(items) - start)

@@ -1,0 +1,45 @@
+"""Stages of work that overlap, while their results keep their order and their memory stays bounded."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@contextmanager
+def workers(count: int) -> Iterator[Executor]:
+    """Threads that drop their waiting work when the caller leaves early."""
+    pool = ThreadPoolExecutor(count, thread_name_prefix="vggzoo")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def run_ahead(pool: Executor, work: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """`map(work, items)` in the pool, at most `ahead` items in front of the caller."""
+    running: deque[Future[R]] = deque()
+    for item in items:
+        running.append(pool.submit(work, item))
+        if len(running) > ahead or running[0].done():
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
+def batches(items: Iterable[T], size: Callable[[T], float], budget: float) -> Iterator[list[T]]:
+    """Runs of consecutive items whose sizes add up to at most `budget`. A larger item goes alone."""
+    batch: list[T] = []
+    total = 0.0
+    for item in items:
+        if batch and total + size(item) > budget:
+            yield batch
+            batch, total = [], 0.0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch
