@@ -7,6 +7,13 @@ import shutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
+import timm
+import torch
+from huggingface_hub import constants
+from safetensors.torch import save_file
+
+from vggzoo.models.names import named_layers
+
 TOKEN = "stand-in-token"
 
 
@@ -36,6 +43,21 @@ class StandInHub(ThreadingHTTPServer):
             "HF_HUB_OFFLINE": "0",
         }
 
+    def take_over(self, monkeypatch):
+        """Be the Hub of this process, and of those that it starts."""
+        for name, value in self.environment.items():
+            monkeypatch.setenv(name, value)
+        read_on_import = {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": self.environment["HF_HUB_CACHE"],
+            "HF_TOKEN_PATH": str(self.home / "token"),
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in read_on_import.items():
+            monkeypatch.setattr(constants, name, value)
+
     def files(self, repo):
         return next(reversed(self.history.get(repo, {}).values()), {})
 
@@ -48,6 +70,21 @@ class StandInHub(ThreadingHTTPServer):
 
     def commit_folder(self, repo, folder):
         return self.commit(repo, {path.name: path for path in folder.iterdir()})
+
+    def commit_timm_vgg(self, repo, net_d):
+        """Serve timm's own net of that name, with D's real layers where the names match, and identities elsewhere."""
+        model, real = timm.create_model(repo.removeprefix("timm/"), device="meta"), named_layers(net_d)
+        for name, layer in named_layers(model).items():
+            if name in real:
+                layer.load_state_dict(real[name].state_dict(), assign=True)
+            elif name.startswith("conv"):
+                torch.nn.init.dirac_(layer.to_empty(device="cpu").weight)
+                torch.nn.init.zeros_(layer.bias)
+            elif name.startswith("bn"):
+                layer.to_empty(device="cpu").reset_parameters()
+        file = self.store / repo.replace("/", "-")
+        save_file(model.state_dict(), file)
+        self.commit(repo, {"model.safetensors": file})
 
     def stop(self):
         """From now on, connections are refused."""

@@ -9,7 +9,7 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from vggzoo.models.spec import Spec
 from vggzoo.weights.record import Weights
@@ -53,8 +53,8 @@ class Zoo:
 
     def add(self, offer: Offer, plugin: str) -> None:
         """The first to offer a name keeps it, so that a new plugin never changes what a built-in name means."""
-        shelf: dict[str, Any]
-        shelf = self.nets if isinstance(offer, Spec) else self.weights if isinstance(offer, Weights) else self.recipes
+        shelves: dict[type, dict[str, Any]] = {Spec: self.nets, Weights: self.weights, RecipeFile: self.recipes}
+        shelf = shelves[type(offer)]
         holder = shelf.setdefault(offer.name, offer)
         if holder == offer:
             self._plugins.setdefault(id(holder), plugin)
@@ -90,8 +90,8 @@ def _offers(point: EntryPoint) -> list[Offer]:
         loaded = reduce(getattr, point.attr.split("."), module)
     else:
         loaded = point.load()
-    offers = list(loaded)  # type: ignore[call-overload]
-    if strangers := [offer for offer in offers if not isinstance(offer, Offer)]:
+    offers = list(loaded)
+    if strangers := [offer for offer in offers if type(offer) not in get_args(Offer)]:
         raise TypeError(f"{strangers[0]!r} is not a Spec, Weights or RecipeFile")
     return offers
 

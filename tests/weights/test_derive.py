@@ -3,7 +3,6 @@
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
 from sklearn.datasets import load_sample_images
 from torch.nn import functional
 from torchvision.transforms.functional import normalize, resize, to_tensor
@@ -18,17 +17,9 @@ def photos(net_d):
     return normalize(pictures, net_d.pretrained_cfg["mean"], net_d.pretrained_cfg["std"])
 
 
-def serve(hub, name, net_d):
-    model, real = timm.create_model(name, device="meta"), named_layers(net_d)
-    for layer_name, layer in named_layers(model).items():
-        layer.load_state_dict(real[layer_name].state_dict(), assign=True)
-    save_file(model.state_dict(), hub.store / name)
-    hub.commit(model.pretrained_cfg["hf_hub_id"], {"model.safetensors": hub.store / name})
-
-
 @torch.no_grad()
 def test_derived_c_computes_what_b_does_and_is_not_derived_again_once_saved(net_d, photos, hub):
-    serve(hub, "vgg_b_repro", net_d)
+    hub.commit_timm_vgg("timm/vgg13.tv_in1k", net_d)
     b, c = load_model("vgg_b_repro"), load_model("vgg_c_repro")
     assert (c(photos) - b(photos)).abs().max() < 1e-5
     assert c.pretrained_cfg["tag"] == "derived_tv_in1k"
@@ -41,7 +32,7 @@ def test_derived_c_computes_what_b_does_and_is_not_derived_again_once_saved(net_
 
 @torch.no_grad()
 def test_derived_a_lrn_describes_pictures_as_a_does(net_d, photos, hub):
-    serve(hub, "vgg_a_repro", net_d)
+    hub.commit_timm_vgg("timm/vgg11.tv_in1k", net_d)
     plain, derived = (load_model(name, num_classes=0)(photos) for name in ("vgg_a_repro", "vgg_a_lrn_repro"))
     assert functional.cosine_similarity(derived, plain).min() >= 0.999
     assert (derived.norm(dim=1) / plain.norm(dim=1) - 1).abs().max() < 0.02  # the cosine alone is blind to a gain

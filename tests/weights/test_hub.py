@@ -27,7 +27,8 @@ print(*(model.pretrained_cfg[key] for key in ("label_names", "mean", "license", 
 
 def test_a_pushed_model_loads_in_a_fresh_process(hub, vggzoo_cli, tmp_path):
     model, folder = seeded("vgg_narrow_d_bn", num_classes=2, ceil_pooling=True), tmp_path / "run"
-    facts = {"recipe": {"optimiser": {"momentum": 0.9}}, "metrics": {"top1_error": 0.25}, "mean": [0.5, 0.5, 0.25]}
+    recipe = {"stages": [{"momentum": 0.9, "model": str(tmp_path / "start")}]}
+    facts = {"recipe": recipe, "metrics": {"top1_error": 0.25}, "mean": [0.5, 0.5, 0.25]}
     save_folder(model, folder, origin="Birds <b>|</b>", licence="cc-by-4.0", class_names=["tit", "wren"], **facts)
     (folder / "private notes.txt").write_text("not for the Hub")
     assert vggzoo_cli("weights", "push", folder, "me/birds").status == 0
@@ -36,8 +37,9 @@ def test_a_pushed_model_loads_in_a_fresh_process(hub, vggzoo_cli, tmp_path):
     assert hub.private == {"me/birds"}
     card = ModelCard(hub.files("me/birds")["README.md"].read_text(encoding="utf-8"))
     assert card.data.license == "cc-by-4.0"
-    for row in r"| Origin | Birds \<b\>\|\</b\> |", "| top1_error | 0.25 |", "| optimiser.momentum | 0.9 |":
+    for row in r"| Origin | Birds \<b\>\|\</b\> |", "| top1_error | 0.25 |", "| stages.1.momentum | 0.9 |":
         assert row in card.text
+    assert not any(tmp_path.name.encode() in file.read_bytes() for file in hub.files("me/birds").values())
 
     result = tmp_path / "result.safetensors"
     said = subprocess.check_output([sys.executable, "-c", FRESH_PROCESS, result], text=True)

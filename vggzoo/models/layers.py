@@ -77,6 +77,6 @@ def _stretched(x: Tensor, axis: int) -> Tensor:
     Each output is the mean of one or two inputs. Having no branch on the size, this exports with free image size.
     """
     size = x.shape[axis]
-    target = torch.sym_max(size, WINDOW)
+    target: Any = torch.sym_max(size, WINDOW)
     edges = torch.arange(target, device=x.device) * size
     return (x.index_select(axis, edges // target) + x.index_select(axis, (edges + size - 1) // target)) / 2

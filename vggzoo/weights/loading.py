@@ -64,6 +64,9 @@ def load(name: str | Path, ours: Iterable[str], pretrained: bool, **options: Any
         model.reset_classifier(classes)
     if len(model.pretrained_cfg.get("label_names", ())) != getattr(model, "num_classes", 0):
         model.pretrained_cfg.pop("label_names", None)
+    if not pretrained:  # random weights have no origin
+        model.pretrained_cfg.pop("description", None)
+        model.pretrained_cfg.pop("license", None)
     return model.eval()
 
 

@@ -36,7 +36,7 @@ def push(
     facts = {
         "origin": origin or config.get("description", "Of unknown training"),
         "licence": licence or config.get("license", UNKNOWN),
-        "recipe": notes.get("recipe", {}),
+        "recipe": _without_folders(notes.get("recipe", {})),
         "metrics": notes.get("metrics", {}),
     }
     with TemporaryDirectory() as scratch:
@@ -47,6 +47,15 @@ def push(
             address = hub.create_repo(repo, private=not public, exist_ok=True)
             hub.upload_folder(repo_id=repo, folder_path=scratch, commit_message="Upload the model with vggzoo")
     return str(address)
+
+
+def _without_folders(value: Any) -> Any:
+    """A recipe names the model that it started from, and the folders above that are nobody else's business."""
+    if isinstance(value, Mapping):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def model_card(
@@ -89,6 +98,8 @@ def _table(values: Mapping[str, Any]) -> str:
 def _flat(values: Mapping[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
     rows = []
     for key, value in values.items():
+        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):  # a recipe's stages
+            value = dict(enumerate(value, 1))
         rows += _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
     return rows
 
