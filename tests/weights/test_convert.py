@@ -99,6 +99,8 @@ def test_a_config_beside_the_file_outranks_the_defaults(imported):
     save_folder(model, "theirs", origin="Them", licence="mit", class_names="ab", mean=[0, 0, 0], short_side=300)
     imported("theirs/model.safetensors")
     assert read_config(Path("out")) == read_config(Path("theirs"))
+    flagged = imported("theirs/model.safetensors", "--overwrite", "--preprocessing", "torchvision")
+    assert flagged.pretrained_cfg["mean"] == [0.485, 0.456, 0.406]
 
 
 def test_only_a_checksum_earns_oxfords_name_and_licence(imported, monkeypatch):

@@ -68,6 +68,12 @@ def with_config(**changes):
     return spoil
 
 
+def test_class_names_given_by_index_come_in_order(tmp_path):
+    save_folder(seeded("vgg_narrow_a", num_classes=2), tmp_path, origin="Mine", licence="mit")
+    with_config(label_names={"1": "dog", "0": "cat"})(tmp_path)
+    assert load_model(tmp_path).pretrained_cfg["label_names"] == ["cat", "dog"]
+
+
 def cut_short(folder):
     file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])

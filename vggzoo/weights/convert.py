@@ -43,8 +43,11 @@ def convert(file: Path, nets: Iterable[Spec], *, caffe_input: bool | None = None
     beside = read_config(file.parent) if file.name == WEIGHTS and (file.parent / CONFIG).is_file() else {}
     if round_up is None:
         round_up = beside.get("model_args", {}).get("ceil_pooling", kind == "Caffe")
+    stated = {key: value for key, value in beside.get("pretrained_cfg", {}).items() if key in _DESCRIBING}
     if caffe_input is None:
         caffe_input = kind != "PyTorch"
+    else:
+        stated = {key: value for key, value in stated.items() if key not in ("mean", "std")}
 
     if kind == "PyTorch":
         model, state = _match_names(file, nets, round_up)
@@ -59,7 +62,6 @@ def convert(file: Path, nets: Iterable[Spec], *, caffe_input: bool | None = None
     origin, licence = identify(file, kind)
     settings = {"description": origin, "license": licence, "interpolation": "bilinear", "crop_pct": crop_share(256)}
     settings |= _CAFFE_INPUT if caffe_input else _TORCH_INPUT
-    stated = {key: value for key, value in beside.get("pretrained_cfg", {}).items() if key in _DESCRIBING}
     model.pretrained_cfg |= settings | stated | {"label_names": beside.get("label_names", ())}
     return model.float().eval()
 

@@ -62,8 +62,11 @@ def load(name: str | Path, ours: Iterable[str], pretrained: bool, **options: Any
         ) from error
     if classes is not None and classes != model.num_classes:
         model.reset_classifier(classes)
-    if len(model.pretrained_cfg.get("label_names", ())) != getattr(model, "num_classes", 0):
-        model.pretrained_cfg.pop("label_names", None)
+    names = model.pretrained_cfg.pop("label_names", ())
+    if names and len(names) == getattr(model, "num_classes", 0):
+        # timm also allows a dict from each output's index to its name.
+        ordered = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)
+        model.pretrained_cfg["label_names"] = ordered
     if not pretrained:  # random weights have no origin
         model.pretrained_cfg.pop("description", None)
         model.pretrained_cfg.pop("license", None)

@@ -6,13 +6,14 @@ from pathlib import Path
 from torchvision.models import get_model_weights, list_models
 
 _OXFORD = "Trained on ILSVRC-2012 by Simonyan and Zisserman: Oxford's release", "cc-by-4.0"
+_TORCHVISION = "Trained on ImageNet-1k by the torchvision project; not the paper's weights", "bsd-3-clause"
 _RELEASES = {  # by sha256 or, where nothing else is published, md5
     "a6196bc498e45ea4cb2637114ae8db9410cf1556fd60a55ae93272371beba197": _OXFORD,  # D, Caffe
     "b5c644beabd7cf06bdd9065cfd674c97": _OXFORD,  # E, Caffe
     "64373286793e3c8b2b4e3219cbf3544b": _OXFORD,  # D, Keras
     "cbe5617147190e668d6c5d5026f83318": _OXFORD,  # E, Keras
+    "57b026918159a6bf9faf8405c3a551903768e7138989d9c6224a14227203fad8": _TORCHVISION,  # D, as timm saved it
 }
-_TORCHVISION = "Trained on ImageNet-1k by the torchvision project; not the paper's weights", "bsd-3-clause"
 UNKNOWN = "unknown"
 
 
