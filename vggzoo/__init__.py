@@ -8,12 +8,18 @@ from vggzoo.autoload import register_with_timm
 TYPE_CHECKING = False  # type checkers know this name; importing `typing` for it would cost milliseconds
 if TYPE_CHECKING:
     from vggzoo.errors import VggzooError as VggzooError
+    from vggzoo.features.estimator import LinearSVM as LinearSVM
+    from vggzoo.features.estimator import load_classifier as load_classifier
+    from vggzoo.features.extractor import Extractor as Extractor
     from vggzoo.models.layers import Layers as Layers
     from vggzoo.models.spec import Spec as Spec
     from vggzoo.registry import RecipeFile as RecipeFile
     from vggzoo.weights.record import Weights as Weights
 
 _HOMES = {
+    "Extractor": "vggzoo.features.extractor",
+    "LinearSVM": "vggzoo.features.estimator",
+    "load_classifier": "vggzoo.features.estimator",
     "Layers": "vggzoo.models.layers",
     "RecipeFile": "vggzoo.registry",
     "Spec": "vggzoo.models.spec",

@@ -4,13 +4,17 @@ import sys
 
 from typer import Typer
 
+from vggzoo.cli.extract import extract
 from vggzoo.cli.models import models
+from vggzoo.cli.predict import predict
 from vggzoo.cli.terminal import note
 from vggzoo.cli.weights import weights
 from vggzoo.errors import VggzooError
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(models)
+app.command()(extract)
+app.command()(predict)
 app.add_typer(weights, name="weights")
 
 
@@ -21,7 +25,7 @@ def about() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="vggzoo")
+        app(arguments, prog_name="vggzoo", obj=sys.argv[1:] if arguments is None else arguments)
     except VggzooError as error:
         note(f"Error: {error}")
         sys.exit(2)

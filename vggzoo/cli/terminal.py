@@ -1,5 +1,8 @@
 """Results go to stdout; progress, warnings and errors to stderr. Users' names are never read as markup or codes."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn, TimeRemainingColumn
 from rich.text import Text
@@ -34,3 +37,33 @@ def progress_bar() -> Progress:
     title = TextColumn("{task.description}", markup=False)
     left = TimeRemainingColumn(elapsed_when_finished=True)
     return Progress(title, BarColumn(), MofNCompleteColumn(), _Rate(), left, console=stderr, redirect_stdout=False)
+
+
+@contextmanager
+def counting(title: str, wanted: bool = True) -> Iterator[Callable[[int, int], None]]:
+    """A function to tell how many images are done, and of how many. The bar shows from then until they all are."""
+    bar = progress_bar()
+    task = bar.add_task(title, start=False)
+
+    def advance(done: int, total: int) -> None:
+        bar.start_task(task)
+        bar.update(task, completed=done, total=total)
+        if done == total:
+            stop()
+        elif wanted:
+            bar.start()
+
+    def stop() -> None:
+        if bar.live.is_started:
+            bar.stop()
+
+    try:
+        yield advance
+    finally:
+        stop()
+
+
+def spreadsheet_text(text: str) -> str:
+    """`text` for a CSV cell, with an apostrophe before whatever a spreadsheet would take for a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

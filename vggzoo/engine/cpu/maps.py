@@ -12,7 +12,7 @@ from vggzoo.engine.cpu.vectors import LINE
 
 
 def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """An empty array that starts on a cache line and has a spare one behind it, where a vector may read past its end."""
+    """An empty array that starts on a cache line and has a spare one behind it, for vectors that overshoot."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 2 * LINE, np.uint8)
     start = -memory.ctypes.data % LINE

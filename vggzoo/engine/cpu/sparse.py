@@ -6,8 +6,9 @@ After ReLU, about seven in eight of fc6's inputs are zero. Each of the rest adds
 import numpy as np
 import torch
 
+from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.maps import Maps, allocate, as_float32, as_tensor, storage
-from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, compiled, vectorised
+from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, vectorised
 from vggzoo.engine.plan import Convolution
 
 WIDTH = 4 * PANEL

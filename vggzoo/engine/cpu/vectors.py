@@ -4,13 +4,10 @@ Python arithmetic on a `Vector` emits LLVM instructions, so a formula written on
 sixteen lanes to whatever registers the processor has. NumPy has no bf16: arrays of it have the type uint16.
 """
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numba
 from llvmlite import binding, ir
 from numba.core import cgutils, config, types
 from numba.extending import intrinsic
@@ -170,13 +167,3 @@ def vectorised(emit: Callable[..., None]) -> Any:
 
     declare.__name__ = emit.__name__
     return intrinsic(declare)
-
-
-def compiled(function: Callable[..., Any]) -> Any:
-    """Compile `function` to run without the interpreter's lock, and keep the result on disk where that is possible."""
-    # Numba notices a change to the function's own file only; the cache's name makes it notice this one too.
-    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
-    try:
-        return numba.njit(function, nogil=True, cache=True)
-    except RuntimeError:  # neither the package nor the user's cache folder can be written to
-        return numba.njit(function, nogil=True)

@@ -7,9 +7,10 @@ inputs, and then, for each panel of output channels, multiply at the 36 points a
 import numpy as np
 import torch
 
+from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.maps import Maps, allocate, as_tensor, storage
 from vggzoo.engine.cpu.transforms import FILTER_TRANSFORM, SPAN, STRIDE, transform_input, transform_output
-from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, compiled, vectorised
+from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, vectorised
 from vggzoo.engine.plan import Convolution
 
 POINTS = SPAN**2

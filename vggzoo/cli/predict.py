@@ -1,0 +1,98 @@
+"""`vggzoo predict`"""
+
+import csv
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from vggzoo.cli.options import Device, Models, Precision, Scales, Seed, Strict, Views, parse_scales
+from vggzoo.cli.terminal import counting, note, say, spreadsheet_text
+from vggzoo.errors import DataError, SettingError
+
+Printer = Callable[[str, list[str], list[float]], None]
+
+
+def predict(
+    images: Annotated[list[Path], Argument(help="Pictures, folders of them, or CSV lists.")],
+    run: Annotated[Path | None, Option(help="Use the classifier that `extract --svm` wrote to this folder.")] = None,
+    model: Models = None,
+    views: Views = None,
+    scales: Scales = None,
+    top: Annotated[int, Option(min=1, help="How many classes to give for each picture.")] = 5,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object a line.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print a table with a row for each picture and class.")] = False,
+    strict: Strict = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    seed: Seed = 0,
+) -> None:
+    """Classify pictures. A model's scores are probabilities; a run's are the SVM's margins."""
+    if run and (model or views or scales):
+        raise SettingError("A run's classifier fixes its own model, views and scales. Give either --run or those.")
+    if as_json and as_csv:
+        raise SettingError("Give either --json or --csv.")
+    from vggzoo.data.datasets import find_images, open_dataset
+    from vggzoo.data.images import UnreadableImage
+
+    files = find_images(images)
+    if run:
+        from vggzoo.features.classifier import Classifier
+        from vggzoo.runs.filling import Item
+
+        classifier = Classifier.load(run)
+        items = [Item(file) for file in files]
+        if classifier.settings.box:
+            lists = [open_dataset(path) for path in images]
+            items = list(dict.fromkeys(Item(one.file(row), row.box) for one in lists for row in one.samples))
+        files, results = [item.file for item in items], classifier.margins(items, device, precision)
+        classes, score = classifier.classes, "margin"
+    else:
+        from vggzoo.evaluation.fusion import Fusion
+        from vggzoo.registry import DEFAULT_MODEL
+
+        fusion = Fusion(model or [DEFAULT_MODEL], views or "dense", parse_scales(scales), device, precision)
+        results, classes, score = fusion(files), fusion.classes, "probability"
+
+    show = _print_json if as_json else _csv_printer(score) if as_csv else _text_printer(score)
+    unread = 0
+    with counting("Classifying", wanted=len(files) > 1 and not sys.stdout.isatty()) as progress:
+        for done, (file, result) in enumerate(zip(files, results, strict=True), start=1):
+            if not isinstance(result, UnreadableImage):
+                best = (-result).argsort(kind="stable")[:top]
+                show(str(file), [classes[index] for index in best], result[best].tolist())
+            elif strict or len(files) == 1:
+                raise result
+            else:
+                note(f"Skipped {file}: {result.reason}.")
+                unread += 1
+            progress(done, len(files))
+    if unread == len(files):
+        raise DataError("None of the pictures can be read.")
+
+
+def _print_json(path: str, labels: list[str], scores: list[float]) -> None:
+    print(json.dumps({"path": path, "labels": labels, "scores": scores}))
+
+
+def _csv_printer(score: str) -> Printer:
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    table.writerow(["path", "rank", "label", score])
+
+    def show(path: str, labels: list[str], scores: list[float]) -> None:
+        for rank, (label, value) in enumerate(zip(labels, scores, strict=True), start=1):
+            table.writerow([spreadsheet_text(path), rank, spreadsheet_text(label), f"{value:.6g}"])
+
+    return show
+
+
+def _text_printer(score: str) -> Printer:
+    def show(path: str, labels: list[str], scores: list[float]) -> None:
+        say(path)
+        for label, value in zip(labels, scores, strict=True):
+            say(f"  margin {value:+.2f}  {label}" if score == "margin" else f"  {value:6.1%}  {label}")
+
+    return show

@@ -1,0 +1,85 @@
+"""`--svm`: from descriptors and labels to a score, what lies behind it, and a classifier."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vggzoo.errors import DataError
+from vggzoo.features import findings, scoring, splits
+from vggzoo.features.classifier import Classifier
+from vggzoo.features.descriptor import Settings
+from vggzoo.features.duplicates import twins
+from vggzoo.features.fitting import Problem
+from vggzoo.features.scoring import HeldOut, Scheme
+from vggzoo.features.solver import Solver
+from vggzoo.features.task import Task
+from vggzoo.runs.folder import write_lines
+
+PREDICTIONS = "predictions.jsonl"
+
+
+@dataclass(frozen=True)
+class Assessment:
+    task: Task
+    held_out: HeldOut
+    weight: np.ndarray
+    bias: np.ndarray
+    findings: dict[str, Any]
+    remarks: list[str]
+
+    def save(self, folder: Path, settings: Settings, sha256: Sequence[str]) -> None:
+        write_lines(folder / PREDICTIONS, findings.predictions(self.task, self.held_out))
+        Classifier(self.weight, self.bias, self.task.classes, self.task.multi_label, settings, sha256).save(folder)
+
+
+def assess(
+    task: Task, rows: np.ndarray, contents: Sequence[bytes], draws: Scheme | None, eleven_points: bool, seed: int
+) -> Assessment:
+    """Score on the protocol's `draws`, or else on the data's own split, or else by cross-validation."""
+    random = np.random.default_rng(seed)
+    groups = splits.link(contents, [row.group for row in task.rows])
+    if draws:
+        scheme = replace(draws, splits=[splits.without_leaks(split, groups) for split in draws.splits])
+    else:
+        scheme = scoring.own_split(task) or scoring.cross_validation(task, groups, random)
+    learnt = (task.targets[task.labelled if scheme.ours else scheme.splits[0].train] > 0).any(axis=0)
+    if learnt.sum() < 2:
+        raise DataError(f"Fewer than two classes in {task.root} have a readable picture to train on. Add pictures.")
+
+    problem = Problem(Solver(rows), task.targets, groups, task.multi_label, eleven_points)
+    held_out, costs, final = scoring.run_scheme(problem, scheme, seed)
+    scores = problem.by_class(held_out.rows, held_out.margins)
+    found = {
+        **scoring.summarise(problem, held_out),
+        "scheme": scheme.description,
+        "svm": {"c_by_split": costs, "c": final.c, "trained_on": "all" if scheme.ours else "training split"},
+        "classes": findings.by_class(task, held_out, scores),
+        "confusion": findings.confusion(task, held_out),
+        "mistakes": findings.worst_mistakes(task, held_out),
+        "duplicates": findings.duplicates(task, twins(rows, scheme.splits, random), contents),
+    }
+    remarks = list(_remarks(task, scheme, learnt, scores, found["duplicates"]))
+    return Assessment(task, held_out, *problem.solver.weights(final.duals), found, remarks)
+
+
+def _remarks(
+    task: Task, scheme: Scheme, learnt: np.ndarray, scores: np.ndarray, duplicates: dict[str, Any]
+) -> Iterator[str]:
+    for flags, remark in [
+        (~learnt, "Classes with no picture to train on"),
+        (np.isnan(scores), "Classes left out of the score, since none of their pictures could be held out"),
+    ]:
+        if flags.any():
+            yield f"{remark}: {', '.join(task.classes[column] for column in np.flatnonzero(flags))}."
+    if duplicates["pairs"]:
+        yield (
+            f"Held-out pictures with a twin in training: {duplicates['identical']} identical and {duplicates['near']} "
+            "nearly so. The report shows them."
+        )
+    if not scheme.ours:
+        train, test = ({task.rows[row].group for row in np.flatnonzero(side)} for side in scheme.splits[0])
+        if shared := (train & test) - {None}:
+            yield f"Groups that lie on both sides of the data's own split: {len(shared)}."

@@ -1,0 +1,76 @@
+"""A trained SVM with all that is needed to use it, and its file."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from vggzoo.data.images import UnreadableImage
+from vggzoo.errors import RunError, WeightsError
+from vggzoo.features.descriptor import Describer, Settings
+from vggzoo.files import replacing
+from vggzoo.runs.filling import Item
+
+FORMAT = 1
+FILE = "classifier.safetensors"
+
+
+@dataclass(frozen=True)
+class Classifier:
+    weight: np.ndarray
+    """(classes, width)"""
+    bias: np.ndarray
+    classes: Sequence[str]
+    multi_label: bool
+    settings: Settings
+    sha256: Sequence[str]
+    """Of each net's weights."""
+
+    def margins(self, items: Sequence[Item], device: str, precision: str) -> Iterator[np.ndarray | UnreadableImage]:
+        """For each item, a number for each class that is positive if it seems to be of it. Not probabilities."""
+        describer = Describer(self.settings, device, precision)
+        self.check(describer)
+        # Not `@`, whose threads would spin beside the engine's.
+        return (
+            row if isinstance(row, UnreadableImage) else np.einsum("cd,d", self.weight, row) + self.bias
+            for row in describer(items)
+        )
+
+    def check(self, describer: Describer) -> None:
+        """Raise unless these are the nets that this classifier was trained on."""
+        for net, sha256 in zip(describer.nets, self.sha256, strict=True):
+            if net.sha256 != sha256:
+                raise WeightsError(
+                    f"{net.name} no longer has the weights that this classifier was trained on. "
+                    "Put them back, or run `vggzoo extract --svm` again."
+                )
+
+    def save(self, folder: Path) -> None:
+        about: dict[str, Any] = {"format": FORMAT, **vars(self), "settings": vars(self.settings)}
+        tensors = {name: np.ascontiguousarray(about.pop(name)) for name in ("weight", "bias")}
+        with replacing(folder / FILE) as draft:
+            draft.write_bytes(save(tensors, {"vggzoo": json.dumps(about)}))
+
+    @classmethod
+    def load(cls, run: Path) -> "Classifier":
+        """From a run's folder, or from the file itself."""
+        path = run if run.is_file() else run / FILE
+        if not path.is_file():
+            raise RunError(f"There is no {FILE} in {run}. Give the --out folder of `vggzoo extract --svm`.")
+        try:
+            with safe_open(path, "numpy") as file:
+                about = json.loads(file.metadata()["vggzoo"])
+                if about.pop("format") > FORMAT:
+                    raise RunError(f"A later vggzoo wrote {path}. Upgrade vggzoo to read it.")
+                about["settings"] = Settings(**about["settings"])
+                loaded = cls(file.get_tensor("weight"), file.get_tensor("bias"), **about)
+            if not (len(loaded.weight) == len(loaded.bias) == len(loaded.classes)):
+                raise ValueError("its classes and its weights do not match")
+        except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RunError(f"{path} is damaged ({error}). Run `vggzoo extract --svm` again.") from error
+        return loaded

@@ -1,0 +1,94 @@
+"""The SVM as a scikit-learn estimator."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from vggzoo.errors import DataError, SettingError
+from vggzoo.features.classifier import Classifier
+from vggzoo.features.extractor import Extractor
+from vggzoo.features.fitting import COSTS, Problem
+from vggzoo.features.solver import Solver
+
+
+class LinearSVM(ClassifierMixin, BaseEstimator):
+    """`LinearSVC`'s problem, one class against the rest, solved quickly for descriptors of unit length.
+
+    Args:
+        C: The cost of a violated margin, or several to choose from on a held-out fifth of the training rows.
+        balanced: Whether each class weighs the same in all, whatever its number of rows.
+        random_state: Decides the held-out fifth.
+
+    `y` is a label for each row, or a matrix of 0 and 1 with a column for each class.
+    """
+
+    def __init__(self, C: float | Sequence[float] = COSTS, *, balanced: bool = True, random_state: Any = 0) -> None:
+        self.C = C
+        self.balanced = balanced
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> "LinearSVM":
+        X, y = validate_data(
+            self, X, y, dtype=np.float32, order="C", multi_output=np.ndim(y) == 2 and np.shape(y)[1] > 1
+        )
+        check_classification_targets(y)
+        costs = np.atleast_1d(self.C).tolist()
+        if not costs or not all(isinstance(c, int | float) and 0 < c < np.inf for c in costs):
+            raise SettingError(f"C must be a positive number or several, not {self.C!r}.")
+        self.multi_label_ = type_of_target(y) == "multilabel-indicator"
+        self.classes_ = np.arange(y.shape[1]) if self.multi_label_ else np.unique(y)
+        if len(self.classes_) < 2 or (y.ndim > 1 and not self.multi_label_):
+            raise DataError("y must hold more than one class: a label a row, or a column of 0 and 1 for each class.")
+        has = y > 0 if self.multi_label_ else y[:, None] == self.classes_
+        targets = np.where(has, np.int8(1), np.int8(-1))
+        problem = Problem(Solver(X), targets, np.arange(len(X)), self.multi_label_, balanced=self.balanced)
+        random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
+        solution = problem.fit(np.ones(len(X), bool), random, costs)
+        self.C_ = solution.c
+        return self._with_weights(*problem.solver.weights(solution.duals))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Margins, not probabilities: (rows, classes), or for two classes the second one's alone."""
+        check_is_fitted(self)
+        margins = validate_data(self, X, reset=False) @ self.coef_.T.astype(float) + self.intercept_
+        return margins[:, 0] if len(self.coef_) == 1 else margins
+
+    def predict(self, X: Any) -> np.ndarray:
+        margins = self.decision_function(X)
+        chosen = margins.argmax(axis=1) if margins.ndim > 1 and not self.multi_label_ else (margins > 0).astype(int)
+        return chosen if self.multi_label_ else self.classes_[chosen]
+
+    def _with_weights(self, weight: np.ndarray, bias: np.ndarray) -> "LinearSVM":
+        if len(weight) == 2 and not self.multi_label_:  # mirror images of one another, and scikit-learn keeps one
+            weight, bias = (weight[1:] - weight[:1]) / 2, (bias[1:] - bias[:1]) / 2
+        self.coef_, self.intercept_, self.n_features_in_ = weight, bias, weight.shape[1]
+        return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+def load_classifier(run: str | os.PathLike[str], *, device: str = "auto", precision: str = "auto") -> Pipeline:
+    """The classifier that `vggzoo extract --svm` wrote to `run`, as a fitted pipeline from pictures to classes."""
+    saved = Classifier.load(Path(run))
+    settings = saved.settings
+    if settings.box:
+        raise SettingError(
+            f"The classifier in {run} needs a box with each picture. Use `vggzoo predict` with a CSV list."
+        )
+    options = {name: getattr(settings, name) for name in ("layer", "scales", "combine", "flip")}
+    extractor = Extractor(settings.models, **options, device=device, precision=precision)
+    saved.check(extractor._describer())
+    svm = LinearSVM()
+    svm.classes_, svm.multi_label_ = np.array(saved.classes), saved.multi_label
+    return make_pipeline(extractor, svm._with_weights(saved.weight, saved.bias))

@@ -1,0 +1,98 @@
+"""Descriptors as a scikit-learn transformer."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
+
+from vggzoo.data.images import Source, UnreadableImage
+from vggzoo.errors import DataError
+from vggzoo.features.descriptor import Describer, Settings
+from vggzoo.registry import DEFAULT_MODEL
+
+
+class Extractor(TransformerMixin, BaseEstimator):
+    """Turns pictures into the paper's descriptors: float32 rows of unit length.
+
+    Args:
+        model: A timm name, `hf-hub:owner/repo` or a model's folder; or a list of them, to stack their descriptors.
+        layer: A layer by the paper's name. relu7 by default; for a model that is no VGG, its pooled features.
+        scales: The short sides to resize to. (256,) by default.
+        combine: Whether the scales' descriptors are stacked ("stack") or averaged ("mean").
+        flip: Whether to average with the mirror image's descriptor.
+        device: "cpu", "cuda", "cuda:1", "mps", or "auto" for the best present.
+        precision: "fp32", "bf16", or "auto" for bf16 where the device has it.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Sequence[str] = DEFAULT_MODEL,
+        *,
+        layer: str | None = None,
+        scales: Sequence[int] | None = None,
+        combine: str = "stack",
+        flip: bool = True,
+        device: str = "auto",
+        precision: str = "auto",
+    ) -> None:
+        self.model = model
+        self.layer = layer
+        self.scales = scales
+        self.combine = combine
+        self.flip = flip
+        self.device = device
+        self.precision = precision
+
+    def fit(self, X: Iterable[Source] | None = None, y: object = None) -> "Extractor":
+        """There is nothing to learn. This loads the weights, which `transform` otherwise does."""
+        self._describer()
+        return self
+
+    def transform(self, X: Iterable[Source]) -> np.ndarray:
+        """A row for each path, PIL image or uint8 RGB array. A picture that cannot be read is an error."""
+        images = _as_list(X)
+        describer = self._describer()
+        rows = np.empty((len(images), describer.width), np.float32)
+        for index, row in enumerate(describer([(image, None) for image in images])):
+            if isinstance(row, UnreadableImage):
+                raise row
+            rows[index] = row
+        return rows
+
+    def get_feature_names_out(self, input_features: object = None) -> np.ndarray:
+        return np.array([f"descriptor{index}" for index in range(self._describer().width)], dtype=object)
+
+    def _describer(self) -> Describer:
+        """Kept until a parameter changes."""
+        names = [self.model] if isinstance(self.model, str | os.PathLike) else self.model
+        settings = Settings(tuple(map(os.fspath, names)), self.layer, self.scales, self.combine, self.flip)
+        wanted = settings, self.device, self.precision
+        loaded = vars(self).get("_loaded")
+        if not loaded or loaded[0] != wanted:
+            self._loaded = loaded = wanted, Describer(*wanted)
+        return loaded[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_loaded"}
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        return tags
+
+
+def _as_list(images: Any) -> list[Source]:
+    if isinstance(images, str | os.PathLike | Image.Image):
+        raise DataError(
+            "Give a list of pictures, as in transform([picture]) or transform(sorted(folder.glob('*.jpg')))."
+        )
+    shape = getattr(images, "shape", ())
+    if len(shape) == 3 and shape[2] <= 4:
+        raise DataError(f"An array of shape {tuple(shape)} looks like one picture. Give a list: transform([array]).")
+    if len(shape) == 2 and shape[1] == 1:
+        return np.asarray(images)[:, 0].tolist()  # a table's column of paths, as a ColumnTransformer hands it over
+    return list(images)

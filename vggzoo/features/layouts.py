@@ -1,0 +1,81 @@
+"""Appendix B's benchmarks, as their archives unpack."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from vggzoo.data.datasets import Box, Dataset, Sample, Split, open_dataset
+from vggzoo.errors import DataError
+from vggzoo.features.task import Task
+
+
+def caltech(path: Path, folder: str, classes: int) -> Task:
+    """Class folders, in `path` or in the archive's own `folder` a little below it."""
+    dataset = open_dataset(_descend(path, folder))
+    # Both archives hold a stray file without an extension, which their published counts leave out.
+    pictures = tuple(replace(sample, split=None) for sample in dataset.samples if Path(sample.path).suffix)
+    task = Task.of(Dataset(dataset.root, pictures))
+    if len(task.classes) != classes:
+        return replace(task, remarks=[f"This departs from the paper: {len(task.classes)} classes, not {classes}."])
+    return task
+
+
+def voc(path: Path, folder: str, lists: str) -> Task:
+    """`ImageSets/<lists>/<class>_<split>.txt`: a line a picture or, for actions, a person, ending in 1, −1 or 0."""
+    root = _descend(path, folder)
+    sets = root / "ImageSets" / lists
+    classes = sorted(file.name.removesuffix("_train.txt") for file in sets.glob("[!.]*_train.txt"))
+    if not classes:
+        raise DataError(f"There are no class lists, such as cat_train.txt, in {sets}. Give the folder {folder}.")
+    splits: list[Split] = ["train", "val"]
+    # VOC-2012's test lists are all zeros, since its labels are not public.
+    tests = [sets / f"{name}_test.txt" for name in classes]
+    if any(file.exists() and any(target for _, _, target in _lines(file)) for file in tests):
+        splits.append("test")
+
+    rows: dict[tuple[Split, str, int | None], np.ndarray] = {}
+    for split in splits:
+        for column, name in enumerate(classes):
+            for picture, person, target in _lines(sets / f"{name}_{split}.txt"):
+                rows.setdefault((split, picture, person), np.zeros(len(classes), np.int8))[column] = target
+    samples = [
+        Sample(f"JPEGImages/{picture}.jpg", split=split, box=_person(root, picture, person) if person else None)
+        for split, picture, person in rows
+    ]
+    remarks = [] if "test" in splits else ["This departs from the paper: there are no test labels, so val is scored."]
+    return Task(root, samples, classes, np.array(list(rows.values())), multi_label=True, remarks=remarks)
+
+
+def _descend(path: Path, folder: str) -> Path:
+    return next((found for pattern in (folder, f"[!_.]*/{folder}") for found in sorted(path.glob(pattern))), path)
+
+
+def _lines(file: Path) -> Iterator[tuple[str, int | None, int]]:
+    try:
+        lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise DataError(f"Cannot read {file}: {error.strerror}. Unpack the benchmark again.") from error
+    for number, line in enumerate(lines, start=1):
+        match line.split():
+            case [picture, "1" | "0" | "-1" as target]:
+                yield picture, None, int(target)
+            case [picture, person, "1" | "0" | "-1" as target] if person.isdecimal():
+                yield picture, int(person), int(target)
+            case [_, *_]:
+                raise DataError(f'Line {number} of {file} should be a name and then 1, 0 or -1, not "{line}".')
+
+
+def _person(root: Path, picture: str, person: int) -> Box:
+    """VOC counts objects and pixels from 1, and its boxes include their last pixel."""
+    file = root / "Annotations" / f"{picture}.xml"
+    try:
+        box = ElementTree.parse(file).findall("object")[person - 1]
+        left, top, right, bottom = (
+            float(box.findtext(f"bndbox/{edge}", "")) for edge in ("xmin", "ymin", "xmax", "ymax")
+        )
+    except (OSError, ElementTree.ParseError, IndexError, ValueError) as error:
+        raise DataError(f"Cannot read the box of object {person} in {file}: {error}.") from error
+    return left - 1, top - 1, right, bottom

@@ -1,0 +1,96 @@
+"""An honest score: which rows are held out, and how the SVM does on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vggzoo.errors import DataError
+from vggzoo.features import splits
+from vggzoo.features.fitting import Problem
+from vggzoo.features.solver import Solution
+from vggzoo.features.splits import Split
+from vggzoo.features.task import Task
+
+_DRAWS = 3
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a task is scored."""
+
+    description: str
+    splits: Sequence[Split]
+    ours: bool
+    """Whether we made the splits. The saved classifier then learns from every row, and otherwise is the scored one."""
+
+
+def drawn(task: Task, train: int, test: int | None, random: np.random.Generator) -> Scheme:
+    counts = (task.targets > 0).sum(axis=0)
+    if counts.min() <= train:
+        raise DataError(
+            f'The protocol trains on {train} pictures a class and tests on more, but "{task.classes[counts.argmin()]}" '
+            f"has {counts.min()}. Check that {task.root} is the benchmark, or leave out --protocol."
+        )
+    description = f"{_DRAWS} random splits, with {train} training pictures a class"
+    return Scheme(description, [splits.draw(task.targets, train, test, random) for _ in range(_DRAWS)], ours=True)
+
+
+def own_split(task: Task) -> Scheme | None:
+    """The data's own split, if it has labelled rows on both sides of one."""
+    for train, test in [(("train", "val"), "test"), (("train",), "val")]:
+        split = Split(task.in_split(None, *train), task.in_split(test))
+        if split.train.any() and split.test.any():
+            used = " and ".join(name for name in train if task.in_split(name).any()) or "the rest"
+            return Scheme(f"trained on {used}, scored on {test}", [split], ours=False)
+    return None
+
+
+def cross_validation(task: Task, groups: np.ndarray, random: np.random.Generator) -> Scheme:
+    folds = splits.folds(task.targets, groups, task.labelled, random)
+    if not folds:
+        raise DataError(f"No class in {task.root} has two different pictures or groups, so none can be held out.")
+    return Scheme(f"{len(folds)}-fold cross-validation", folds, ours=True)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A line for each prediction. A row that several splits test has several."""
+
+    rows: np.ndarray
+    folds: np.ndarray
+    margins: np.ndarray
+
+
+def run_scheme(problem: Problem, scheme: Scheme, seed: int) -> tuple[HeldOut, list[float], Solution]:
+    """The held-out predictions, each split's C, and the classifier to keep."""
+    parts, costs = [], []
+    for fold, split in enumerate(scheme.splits):
+        solution = problem.fit(split.train, np.random.default_rng([seed, fold]))
+        parts.append((np.flatnonzero(split.test), np.full(split.test.sum(), fold), solution.margins[split.test]))
+        costs.append(solution.c)
+    if scheme.ours:
+        solution = problem.fit(
+            problem.targets.any(axis=1), np.random.default_rng(seed), [sorted(costs)[len(costs) // 2]]
+        )
+    return HeldOut(*map(np.concatenate, zip(*parts, strict=True))), costs, solution
+
+
+def summarise(problem: Problem, held_out: HeldOut) -> dict[str, Any]:
+    """The metrics over all held-out predictions, and their deviation between the splits."""
+
+    def metrics(chosen: np.ndarray | slice) -> dict[str, float]:
+        rows, margins = held_out.rows[chosen], held_out.margins[chosen]
+        by_class = problem.by_class(rows, margins)
+        mean = float(np.nansum(by_class) / max(1, np.isfinite(by_class).sum()))
+        if problem.multi_label:
+            return {"mean_average_precision": mean}
+        return {
+            "mean_class_recall": mean,
+            "accuracy": float((problem.targets[rows, margins.argmax(axis=1)] > 0).mean()),
+        }
+
+    overall, by_fold = metrics(slice(None)), [metrics(held_out.folds == fold) for fold in np.unique(held_out.folds)]
+    spread = {name: float(np.std([one[name] for one in by_fold], ddof=1)) for name in overall if len(by_fold) > 1}
+    return {"metrics": overall, "spread": spread, "by_split": by_fold}

@@ -1,0 +1,39 @@
+"""Pictures as data URLs, so that a page is one file."""
+
+from base64 import b64encode
+from collections.abc import Mapping
+from io import BytesIO
+from pathlib import Path
+
+from PIL import Image
+
+from vggzoo.data.images import UnreadableImage, read_scaled
+
+_THUMBNAIL = 144
+_MOST_CELLS = 1024
+_RIGHT, _WRONG = (47, 111, 222), (217, 72, 15)
+
+
+def thumbnail(file: Path) -> str:
+    """Empty for a picture that has gone since it was described."""
+    try:
+        image = Image.fromarray(read_scaled(file, [_THUMBNAIL], draft=True)[0])
+    except UnreadableImage:
+        return ""
+    image.thumbnail((2 * _THUMBNAIL, 2 * _THUMBNAIL))
+    return _data_url(image, "jpeg")
+
+
+def heat_map(shares: Mapping[tuple[int, int], float], classes: int) -> str:
+    """A confusion matrix, a pixel a cell. Small shares are brightened, since most mistakes are rare."""
+    side = min(classes, _MOST_CELLS)
+    image = Image.new("RGBA", (side, side))
+    for (true, said), share in sorted(shares.items(), key=lambda cell: cell[1]):
+        colour = (*(_RIGHT if true == said else _WRONG), round(255 * share**0.4))
+        image.putpixel((said * side // classes, true * side // classes), colour)
+    return _data_url(image, "png")
+
+
+def _data_url(image: Image.Image, kind: str) -> str:
+    image.save(buffer := BytesIO(), kind)
+    return f"data:image/{kind};base64,{b64encode(buffer.getvalue()).decode()}"
