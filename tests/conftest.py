@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,9 @@ settings.load_profile("seeded")
 PLUGIN = str(Path(__file__).parent / "plugin")
 sys.path.insert(0, PLUGIN)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGIN, os.environ.get("PYTHONPATH")]))
+
+CACHE = tempfile.TemporaryDirectory()
+os.environ["VGGZOO_CACHE"] = CACHE.name
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from vggzoo.autoload import register_with_timm
 
 TYPE_CHECKING = False  # type checkers know this name; importing `typing` for it would cost milliseconds
 if TYPE_CHECKING:
+    from vggzoo.engine.accelerated import accelerate as accelerate
     from vggzoo.errors import VggzooError as VggzooError
     from vggzoo.features.estimator import LinearSVM as LinearSVM
     from vggzoo.features.estimator import load_classifier as load_classifier
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Extractor": "vggzoo.features.extractor",
     "LinearSVM": "vggzoo.features.estimator",
+    "accelerate": "vggzoo.engine.accelerated",
     "load_classifier": "vggzoo.features.estimator",
     "Layers": "vggzoo.models.layers",
     "RecipeFile": "vggzoo.registry",

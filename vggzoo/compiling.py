@@ -12,7 +12,7 @@ import numba
 def compiled(function: Callable[..., Any]) -> Any:
     """Compile `function` to run without the interpreter's lock, and keep the result on disk where that is possible."""
     # Numba notices a change to the function's own file only. The cache's name makes it notice the files beside it.
-    function.__qualname__ += _checksum(Path(function.__code__.co_filename).parent)
+    function.__qualname__ += source_checksum(Path(function.__code__.co_filename).parent)
     try:
         return numba.njit(function, nogil=True, cache=True)
     except RuntimeError:  # neither the package nor the user's cache folder can be written to
@@ -20,5 +20,5 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 
 @cache
-def _checksum(package: Path) -> str:
-    return f"_{zlib.crc32(b''.join(map(Path.read_bytes, sorted(package.glob('*.py'))))):x}"
+def source_checksum(package: Path) -> str:
+    return f"_{zlib.crc32(b''.join(map(Path.read_bytes, sorted(package.rglob('*.py'))))):x}"

@@ -1,8 +1,12 @@
 """Which device computes, and in which number format."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from vggzoo.errors import SettingError
 
@@ -29,6 +33,24 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision not in PRECISIONS:
         raise SettingError(f'The precision must be auto, fp32 or bf16, not "{precision}".')
     return PRECISIONS[precision]
+
+
+@contextmanager
+def full_fp32() -> Iterator[None]:
+    """By default, cuDNN rounds the operands of an fp32 convolution to ten bits."""
+    convolutions: Any = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
+def convolve_and_rectify(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
+    """`conv2d` and then ReLU, without a gradient. cuDNN has one kernel for both, which torch does not document."""
+    if x.is_cuda and torch.backends.cudnn.enabled and not torch.version.hip:
+        return torch.cudnn_convolution_relu(x, weight, bias, (1, 1), (padding, padding), (1, 1), 1)
+    return torch.conv2d(x, weight, bias, padding=padding).relu_()
 
 
 def _has_bf16(device: torch.device) -> bool:

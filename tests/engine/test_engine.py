@@ -11,9 +11,8 @@ from narrow_nets import ZOO, seeded
 
 from tests import plain
 from vggzoo.data.images import UnreadableImage, read_image
-from vggzoo.engine import engine as engine_module
-from vggzoo.engine.engine import Engine
-from vggzoo.engine.torch_backend import TorchBackend
+from vggzoo.engine import building
+from vggzoo.engine.building import build_engine
 from vggzoo.errors import SettingError
 from vggzoo.models.names import layers_through
 
@@ -28,13 +27,8 @@ def engine_for(request, monkeypatch):
     if not getattr(torch, device).is_available():
         pytest.skip(f"no {device} device")
     if request.param == "strips":
-
-        def strips(plan, device, precision):
-            dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-            return TorchBackend(plan, device, dtype), dtype
-
-        monkeypatch.setattr(engine_module, "_choose_backend", strips)
-    return lambda model, layer, precision="fp32": Engine(model, layer, device, precision)
+        monkeypatch.setattr(building, "kernel_precision", lambda precision: None)
+    return lambda model, layer, precision="fp32": build_engine(model, layer, device, precision)
 
 
 def outputs(engine, pictures, **options):
@@ -103,11 +97,11 @@ def test_the_model_is_left_as_it_was(engine_for):
 
 def test_a_view_that_pooling_would_reduce_to_nothing_is_refused():
     with pytest.raises(SettingError, match="at least 32"):
-        outputs(Engine(seeded("vgg_narrow_a"), "relu7"), [plain.noise(31, 64)], flip=False)
+        outputs(build_engine(seeded("vgg_narrow_a"), "relu7"), [plain.noise(31, 64)], flip=False)
 
 
 def test_two_threads_can_share_an_engine():
-    engine = Engine(seeded("vgg_narrow_d"), "relu7", "cpu", "fp32")
+    engine = build_engine(seeded("vgg_narrow_d"), "relu7", "cpu", "fp32")
     jobs = [PICTURES, PICTURES[::-1]]
     with ThreadPoolExecutor(2) as pool:
         forwards, backwards = pool.map(lambda pictures: outputs(engine, pictures, flip=True), jobs)
@@ -116,7 +110,7 @@ def test_two_threads_can_share_an_engine():
 
 def test_leaving_early_leaves_no_thread_and_reads_little():
     taken = []
-    results = Engine(seeded("vgg_narrow_a"), "relu7").run(
+    results = build_engine(seeded("vgg_narrow_a"), "relu7").run(
         range(10**6), lambda i: taken.append(i) or PICTURES[:1], flip=True
     )
     next(results)
@@ -130,9 +124,9 @@ def test_a_processor_without_avx512_gets_fp32_and_the_same_maps():
     script = """
 from narrow_nets import seeded
 from tests import plain
-from vggzoo.engine.engine import Engine
+from vggzoo.engine.building import build_engine
 model, picture = seeded("vgg_narrow_c"), plain.noise(229, 301)
-engine = Engine(model, "relu7", "cpu")
+engine = build_engine(model, "relu7", "cpu")
 [[maps]] = engine.run([picture], lambda view: [view], flip=False, pooled=False)
 print(engine.precision, plain.cosine(maps, plain.relu7(model, picture)))
 """

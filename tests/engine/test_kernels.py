@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from vggzoo.engine.cpu import maps as maps_module
-from vggzoo.engine.cpu import sparse, winograd
-from vggzoo.engine.cpu.maps import Maps, as_float32, as_tensor
+from vggzoo.engine.cpu import packing, sparse, winograd
+from vggzoo.engine.cpu.maps import Maps, as_float32
+from vggzoo.engine.cpu.packing import as_tensor, kernel_for
 from vggzoo.engine.cpu.vectors import HAS_BF16, LINE
 from vggzoo.engine.plan import Convolution
+from vggzoo.engine.streams import ALONE, Team
 
 GUARD = 4096
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.skipif(not HAS_BF16, reason="needs bf16"))]
@@ -29,18 +31,18 @@ def guards(monkeypatch):
         margins.extend([memory[:start], memory[start + size :]])
         return memory[start : start + size].view(dtype).reshape(shape)
 
-    for module in (maps_module, sparse, winograd):
+    for module in (maps_module, packing, sparse, winograd):
         monkeypatch.setattr(module, "allocate", allocate)
     yield
     assert margins
     assert all((margin == 0xFF).all() for margin in margins)
 
 
-def check(kernel, layer, sizes, dtype):
+def check(layer, sizes, dtype, team=ALONE):
     inputs = layer.weight.shape[1]
-    source = Maps.empty(np.array(sizes), inputs, maps_module.storage(dtype if inputs > 3 else torch.float32))
+    source = Maps.empty(np.array(sizes), inputs, np.uint16 if dtype == torch.bfloat16 and inputs > 3 else np.float32)
     as_tensor(source.rows).copy_(torch.randn(source.rows.shape).relu())
-    for given, result in zip(source, kernel(layer, dtype)(source), strict=True):
+    for given, result in zip(source, kernel_for(layer, dtype == torch.bfloat16)(source, team), strict=True):
         x = as_tensor(given).double().permute(2, 0, 1)
         x = torch.conv2d(x, layer.weight.double(), layer.bias.double(), padding=layer.padding)
         x = x.relu() if layer.relu else x
@@ -60,13 +62,20 @@ def convolution(inputs, outputs, side, **options):
 def test_winograd_equals_direct_convolution_at_every_ragged_size(dtype, inputs, relu, pool):
     layer = convolution(inputs, 128, 3, padding=1, relu=relu, pool=pool)
     sizes = list(product(range(1 + pool, 11), repeat=2))
-    check(winograd.Winograd, layer, sizes, dtype)
+    check(layer, sizes, dtype)
     for size in sizes[::7]:
-        check(winograd.Winograd, layer, [size], dtype)
+        check(layer, [size], dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("inputs", "outputs", "side"), [(64, 64, 7), (64, 320, 1), (1088, 576, 1), (576, 64, 2)])
 def test_skipping_zeros_equals_direct_convolution(dtype, inputs, outputs, side):
     sizes = list(product(range(side, side + 3), repeat=2))
-    check(sparse.Sparse, convolution(inputs, outputs, side, padding=0, relu=side == 7), sizes, dtype)
+    check(convolution(inputs, outputs, side, padding=0, relu=side == 7), sizes, dtype)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+@pytest.mark.parametrize("size", [(7, 7), (30, 41)])
+def test_a_team_of_any_size_covers_every_output(threads, size):
+    for layer in (convolution(64, 192, 3, padding=1, pool=True), convolution(64, 576, 7, padding=0)):
+        check(layer, [size], torch.float32, Team(None, threads))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vggzoo.devices import full_fp32
 from vggzoo.engine.streams import batches
 
 
@@ -32,6 +33,7 @@ class BackboneBackend:
                 yield output if pooled else output[:, None, None]
 
     @torch.inference_mode()
+    @full_fp32()
     def _forward(self, views: Sequence[np.ndarray], flip: bool) -> np.ndarray:
         """(views, 1 or 2, channels)"""
         x = torch.addcmul(self.shift, torch.from_numpy(np.stack(views)).to(self.device), self.gain)

@@ -1,37 +1,27 @@
 """A named model, ready to run: its engine, the way it wants its pictures, and where its weights come from."""
 
-import hashlib
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from timm.data import create_transform, resolve_model_data_config
 
 from vggzoo.data.images import DECODING_RULES, Source, read_image, read_scaled
-from vggzoo.engine.engine import Engine
-from vggzoo.engine.streams import workers
+from vggzoo.engine.engine import kernel_precision
+from vggzoo.engine.prepared import Prepared, prepare
 from vggzoo.errors import SettingError
-from vggzoo.registry import load_model
-from vggzoo.weights.folder import short_side_of
+from vggzoo.machine import may_have_gpu
 
 
 class Net:
     """`as_stored` is for benchmarks: their pictures are decoded in full, ignoring rotation and colour profiles."""
 
     def __init__(self, name: str, layer: str | None, device: str, precision: str, as_stored: bool = False) -> None:
-        model: Any = load_model(name)
-        self.config: dict[str, Any] = model.pretrained_cfg
-        self.name = _lasting_name(name, self.config)
-        self.short_side = short_side_of(model)
-        self._data_config = resolve_model_data_config(model)
+        prepared = _prepare(name, layer, device, precision)
+        self.engine, self.name, self.sha256 = prepared.engine, prepared.name, prepared.sha256
+        self.config, self._data_config = prepared.config, prepared.data_config
+        self.short_side, self.imagenet = prepared.short_side, prepared.imagenet
         self.as_stored, self._draft = as_stored, not (as_stored or precision == "fp32")
-        with workers(1) as aside:
-            digest = aside.submit(_digest, model.state_dict())
-            self.engine = Engine(model, layer, device, precision)
-            self.sha256 = digest.result()
 
     @property
     def fixed_size(self) -> bool:
@@ -47,7 +37,7 @@ class Net:
             "sha256": self.sha256,
             "layer": self.engine.layer,
             "precision": self.engine.precision,
-            "device": self.engine.device.type,
+            "device": self.engine.device,
             "decoding": {"rules": DECODING_RULES, "as_stored": self.as_stored, "draft": self._draft},
             "ceil_pooling": self.engine.ceil_pooling,
             "preprocessing": {key: self._data_config[key] for key in ("mean", "std", "interpolation")},
@@ -70,18 +60,15 @@ class Net:
 
     @cached_property
     def _own_transform(self) -> Any:
+        from timm.data import create_transform
+
         return create_transform(**self._data_config, normalize=False)
 
 
-def _lasting_name(name: str, config: dict[str, Any]) -> str:
-    """A name that means the same weights from any folder, and after a net's default weights have changed."""
-    if config.get("source") == "local-dir":
-        return str(Path(config["file"]).resolve())
-    return name if config.get("source") or not config.get("tag") else f"{config['architecture']}.{config['tag']}"
+def _prepare(name: str, layer: str | None, device: str, precision: str) -> Prepared:
+    on_cpu = device == "cpu" or (device == "auto" and not may_have_gpu())
+    if on_cpu and kernel_precision(precision):
+        from vggzoo.engine.cache import prepare_for_kernels  # loads Numba
 
-
-def _digest(state: dict[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in state.values():
-        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()
+        return prepare_for_kernels(name, layer, precision)
+    return prepare(name, layer, device, precision)

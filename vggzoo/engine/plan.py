@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vggzoo.devices import convolve_and_rectify
+
 
 @dataclass(frozen=True)
 class Convolution:
@@ -24,12 +26,13 @@ class Convolution:
 
     def __call__(self, x: Tensor) -> Tensor:
         """In torch, on (batch, channels, height, width) of the weights' device and type."""
-        if self.relu and x.is_cuda and torch.backends.cudnn.is_acceptable(x):
-            x = torch.cudnn_convolution_relu(x, self.weight, self.bias, (1, 1), (self.padding,) * 2, (1, 1), 1)
-            return _pool(x) if self.pool else x
-        x = torch.conv2d(x, self.weight, self.bias, padding=self.padding)
-        x = _pool(x) if self.pool else x
-        return x.relu_() if self.relu else x
+        if not self.padding:  # as a convolution, cuDNN gives fc6 a kernel that takes longer than the rest of the net
+            windows = x.permute(0, 2, 3, 1).unfold(1, self.side, 1).unfold(2, self.side, 1).movedim(3, -1).flatten(3)
+            x = nn.functional.linear(windows, self.weight.permute(0, 2, 3, 1).flatten(1), self.bias).permute(0, 3, 1, 2)
+            return x.relu_() if self.relu else x
+        convolve = convolve_and_rectify if self.relu else torch.conv2d
+        x = convolve(x, self.weight, self.bias, padding=self.padding)
+        return _pool(x) if self.pool else x
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Convolution":
         weight = self.weight.to(device).to(dtype, memory_format=torch.channels_last)
@@ -49,9 +52,13 @@ class Stretch:
     """timm's rule for pictures under 224 pixels: a map smaller than fc6's window is stretched to fill it."""
 
     side: int
+    shrink: bool = False
+    """torchvision's rule: a larger map is shrunk to the window too."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        size = [max(self.side, length) for length in x.shape[-2:]]
+        size = [length_after(self, length) for length in x.shape[-2:]]
+        if size == list(x.shape[-2:]):
+            return x
         return nn.functional.adaptive_avg_pool2d(x.cpu(), size).to(x.device)  # MPS cannot pool to any size
 
 
@@ -102,7 +109,9 @@ def length_after(step: Step, length: int) -> int:
         return (length + 2 * step.padding - step.side + 1) >> step.pool
     if isinstance(step, nn.MaxPool2d):
         return (length + step.ceil_mode) // 2
-    return max(length, step.side) if isinstance(step, Stretch) else length
+    if isinstance(step, Stretch):
+        return step.side if step.shrink else max(length, step.side)
+    return length
 
 
 def _pool(x: Tensor) -> Tensor:
@@ -113,7 +122,8 @@ def _pool(x: Tensor) -> Tensor:
 
 
 def _convolution(layer: nn.Conv2d | nn.Linear) -> Convolution:
-    weight, bias = _plain(layer.weight), _plain(layer.bias)
+    weight = _plain(layer.weight)
+    bias = torch.zeros(len(weight)) if layer.bias is None else _plain(layer.bias)
     if isinstance(layer, nn.Linear):
         return Convolution(weight[:, :, None, None], bias, padding=0)
     return Convolution(weight, bias, padding=int(layer.padding[0]))
@@ -126,5 +136,5 @@ def _with_norm(step: Convolution, norm: nn.BatchNorm2d) -> Convolution:
 
 
 def _plain(tensor: Tensor | None) -> Tensor:
-    assert tensor is not None, "every layer of a VGG has its bias and its statistics"
+    assert tensor is not None, "a VGG's batch norm has its gains and its statistics"
     return tensor.detach().float().cpu()

@@ -7,8 +7,6 @@ from datetime import timedelta
 from itertools import chain, islice, zip_longest
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from vggzoo.errors import RunError
 
 T = TypeVar("T")
@@ -19,15 +17,21 @@ _PATIENCE = timedelta(days=1)  # rank 0 may hash a million files before it has w
 
 
 def is_leader() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return _alone() or os.environ["RANK"] == "0"
+
+
+def _alone() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 @contextmanager
 def joined() -> Iterator[None]:
     """Connect the ranks, if there are several."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if _alone():
         yield
         return
+    import torch.distributed as dist
+
     dist.init_process_group("gloo", timeout=_PATIENCE)
     yield  # after an error the process ends, and torchrun ends the others
     dist.destroy_process_group()
@@ -38,9 +42,11 @@ def share_out(work: Callable[[Sequence[T]], Iterator[R]], items: Sequence[T], te
 
     Rank 0's items count, and rank 0 gets all the results, in order. The others get none.
     """
-    if not dist.is_initialized():
+    if _alone():
         yield from work(items)
         return
+    import torch.distributed as dist
+
     order: list[Any] = [items, terms]
     dist.broadcast_object_list(order)
     items, rank, ranks = order[0], dist.get_rank(), dist.get_world_size()

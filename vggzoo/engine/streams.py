@@ -4,10 +4,32 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Team:
+    """The threads that share one piece of work."""
+
+    pool: Executor | None
+    size: int
+
+    def run(self, work: Callable[..., None], jobs: Iterable[tuple[Any, ...]]) -> None:
+        """`work(*job)` for each job, returning when all are done."""
+        list((self.pool.map if self.pool else map)(lambda job: work(*job), jobs))
+
+
+ALONE = Team(None, 1)
+
+
+def shares(count: int, parts: int) -> list[slice]:
+    """`range(count)` cut evenly into that many parts, or into fewer so that none is empty."""
+    parts = max(1, min(parts, count))
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
 @contextmanager

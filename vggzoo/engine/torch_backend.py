@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vggzoo.devices import full_fp32
 from vggzoo.engine.plan import Convolution, Plan, Stretch, length_after, pools
 from vggzoo.engine.streams import batches, run_ahead, workers
 from vggzoo.engine.strips import Packer, Strip, reach
 
-_INPUT_CHANNELS = 8  # matrix units want a multiple of eight
+_CHANNEL_MULTIPLE = 8  # what matrix units want
 _STRIPS_A_BATCH = 4
 
 _Output = tuple[Tensor, list[int], list[int]]
@@ -24,7 +25,7 @@ class TorchBackend:
         self.gain, self.shift = (torch.from_numpy(values).to(device) for values in (plan.gain, plan.shift))
         first, *rest = plan.steps
         assert isinstance(first, Convolution)
-        steps = [first.padded(_INPUT_CHANNELS, len(first.bias)), *rest]
+        steps = [first.padded(len(plan.gain) + -len(plan.gain) % _CHANNEL_MULTIPLE, len(first.bias)), *rest]
         self.steps = [step.to(device, dtype) if isinstance(step, Convolution) else step for step in steps]
         memory = torch.cuda.get_device_properties(device).total_memory if self.on_cuda else 2**31
         self.strip_pixels = min(2**22, memory // 4096)
@@ -43,10 +44,25 @@ class TorchBackend:
                 earlier = _unpack(strips, outputs, done, pooled)
             yield from earlier
 
+    @torch.no_grad()
+    @full_fp32()
+    def forward(self, x: Tensor) -> Tensor:
+        """The steps on a batch of one size, which is normalised already: (batch, channels, height, width)."""
+        x = self._widened(x.permute(0, 2, 3, 1).to(self.device))
+        for step in self.steps:
+            x = step(x)
+        return x
+
+    def _widened(self, x: Tensor) -> Tensor:
+        """From (batch, height, width, channels) to the first step's input."""
+        x = nn.functional.pad(x.to(self.dtype), (0, -x.shape[3] % _CHANNEL_MULTIPLE))
+        return x.contiguous().permute(0, 3, 1, 2)
+
     @torch.inference_mode()
+    @full_fp32()
     def _start(self, strip: Strip, pooled: bool) -> _Output:
-        x = torch.addcmul(self.shift, strip.assemble(self.device), self.gain).to(self.dtype)
-        x = nn.functional.pad(x, (0, _INPUT_CHANNELS - x.shape[2]))[None].permute(0, 3, 1, 2)
+        x = torch.addcmul(self.shift, strip.assemble(self.device), self.gain)
+        x = self._widened(x[None])
         along, starts, lengths = 2 + strip.axis, strip.starts, strip.lengths
         for step in self.steps:
             if reach(step):

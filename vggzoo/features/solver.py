@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from vggzoo.compiling import compiled
 from vggzoo.engine.streams import workers
+from vggzoo.machine import thread_count
 
 _GAP = 2e-4
 """The objective is at most this fraction above its minimum."""
@@ -71,7 +71,7 @@ class Solver:
             return True
 
         unfinished = np.arange(len(signs))
-        with workers(torch.get_num_threads()) as pool:
+        with workers(thread_count()) as pool:
             for _ in range(_ROUNDS):
                 unfinished = unfinished[list(pool.map(improve, unfinished))]
                 if not len(unfinished):

@@ -1,89 +1,91 @@
-"""Runs a net's steps on the CPU: a thread to a batch of maps, with no barrier and no shared buffer between them."""
+"""Runs a net's kernels on the CPU: a thread to a batch of maps, with no barrier and no shared buffer between them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
+from typing import Protocol
 
 import numpy as np
-import torch
 
-from vggzoo.engine.cpu.maps import Maps, as_float32, as_tensor
-from vggzoo.engine.cpu.sparse import Sparse
-from vggzoo.engine.cpu.vectors import PANEL
-from vggzoo.engine.cpu.winograd import Winograd
-from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, pools
-from vggzoo.engine.streams import batches, run_ahead, workers
-
-Kernel = Callable[[Maps], Maps]
+from vggzoo.engine.cpu.maps import Maps, as_float32
+from vggzoo.engine.streams import ALONE, Team, batches, run_ahead, workers
+from vggzoo.machine import thread_count
 
 # The deeper the layer, the smaller its maps and the larger its weights, so the more maps should share one reading of
 # them. After this many poolings, maps are gathered anew into batches of this many pixels.
 _BATCH_PIXELS = {0: 2**16, 3: 6000, 5: 1400}
+_HUGE_PIXELS = 2**21  # maps that each take hundreds of megabytes go one at a time
 
 
-@dataclass
-class _Stage:
-    batch_pixels: int
-    kernels: list[Kernel] = field(default_factory=list)
+class Kernel(Protocol):
+    @property
+    def pool(self) -> bool: ...
+
+    def __call__(self, source: Maps, team: Team) -> Maps: ...
 
 
+@dataclass(frozen=True)
 class CpuBackend:
-    def __init__(self, plan: Plan, dtype: torch.dtype) -> None:
-        self.plan = plan
-        self.stages = [_Stage(_BATCH_PIXELS[0])]
-        channels, depth = len(plan.gain), 0
-        for step in plan.steps:
-            if isinstance(step, Convolution):
-                step = step.padded(channels, -(-len(step.bias) // PANEL) * PANEL)
-                channels = len(step.bias)
-            self.stages[-1].kernels.append(_kernel(step, dtype))
-            depth += pools(step)
-            if pools(step) and depth in _BATCH_PIXELS:
-                self.stages.append(_Stage(_BATCH_PIXELS[depth]))
+    gain: np.ndarray
+    shift: np.ndarray
+    kernels: Sequence[Kernel]
+    channels: int
+    """How many of the last kernel's channels are the net's. The rest fill up a panel."""
 
     def run(self, views: Iterable[np.ndarray], flip: bool, pooled: bool) -> Iterator[np.ndarray]:
-        threads = torch.get_num_threads()
-        stages = [stage for stage in self.stages if stage.kernels]
         maps: Iterator[np.ndarray] = (one for view in views for one in (view, view[:, ::-1])[: 1 + flip])
+        threads = thread_count()
         with workers(threads) as pool:
-            for stage in stages:
-                work = partial(self._run_stage, stage, pooled and stage is stages[-1])
-                gathered = batches(maps, lambda one: one.shape[0] * one.shape[1], stage.batch_pixels)
-                maps = chain.from_iterable(run_ahead(pool, work, gathered, ahead=2 * threads))
+            for stage, batch_pixels in self._stages():
+                work = partial(self._run_stage, stage, pooled)
+                maps = chain.from_iterable(_schedule(work, batches(maps, _pixels, batch_pixels), Team(pool, threads)))
             for group in zip(*[maps] * (1 + flip), strict=True):
-                yield as_float32(np.stack(group))[..., : self.plan.channels]
+                yield as_float32(np.stack(group))[..., : self.channels]
 
-    def _run_stage(self, stage: _Stage, pooled: bool, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
-        maps = self._normalise(batch) if stage is self.stages[0] else Maps.join(batch)
-        for kernel in stage.kernels:
-            maps = kernel(maps)
-        return [_mean(one) if pooled else one for one in maps]
+    def _stages(self) -> Iterator[tuple[range, int]]:
+        """Runs of kernels that take the same batches, with the size of those."""
+        after_poolings = [0, *(index + 1 for index, kernel in enumerate(self.kernels) if kernel.pool)]
+        starts = [start for depth, start in enumerate(after_poolings) if depth in _BATCH_PIXELS]
+        stages = zip(map(range, starts, [*starts[1:], len(self.kernels)]), _BATCH_PIXELS.values(), strict=False)
+        return (stage for stage in stages if stage[0])
+
+    def _run_stage(self, stage: range, pooled: bool, batch: Sequence[np.ndarray], team: Team) -> list[np.ndarray]:
+        maps = Maps.join(batch) if stage.start else self._normalise(batch)
+        for index in stage:
+            maps = self.kernels[index](maps, team)
+        if pooled and stage.stop == len(self.kernels):
+            return [as_float32(one).mean(axis=0).mean(axis=0) for one in maps]  # one long sum would lose digits
+        return list(maps)
 
     def _normalise(self, views: Sequence[np.ndarray]) -> Maps:
-        maps = Maps.empty(np.array([view.shape[:2] for view in views]), len(self.plan.gain), np.float32)
+        maps = Maps.empty(np.array([view.shape[:2] for view in views]), len(self.gain), np.float32)
         for place, view in zip(maps, views, strict=True):
-            for channel, (gain, shift) in enumerate(zip(self.plan.gain, self.plan.shift, strict=True)):
+            for channel, (gain, shift) in enumerate(zip(self.gain, self.shift, strict=True)):
                 place[..., channel] = view[..., channel] * gain + shift
         return maps
 
 
-def _mean(one: np.ndarray) -> np.ndarray:
-    """An axis at a time: one running sum over a million positions would lose digits."""
-    return as_float32(one).mean(axis=0).mean(axis=0)
+def _pixels(one: np.ndarray) -> int:
+    return one.shape[0] * one.shape[1]
 
 
-def _kernel(step: Step, dtype: torch.dtype) -> Kernel:
-    if isinstance(step, Stretch):
-        return lambda maps: maps if maps.sizes.min() >= step.side else _through_torch(step, maps)
-    if isinstance(step, Convolution) and (step.side, step.padding) == (3, 1):
-        return Winograd(step, dtype)
-    if isinstance(step, Convolution) and not step.padding:
-        return Sparse(step, dtype)
-    return partial(_through_torch, step)
+def _schedule(
+    work: Callable[..., list[np.ndarray]], jobs: Iterable[list[np.ndarray]], team: Team
+) -> Iterator[list[np.ndarray]]:
+    """A thread to a job while there are jobs for all. The whole team does each one left over, and each huge one."""
 
+    def full_rounds(group: Iterable[list[np.ndarray]], left_over: list[list[np.ndarray]]) -> Iterator[list[np.ndarray]]:
+        for job in group:
+            left_over.append(job)
+            if len(left_over) == team.size:
+                yield from left_over
+                left_over.clear()
 
-def _through_torch(step: Step, maps: Maps) -> Maps:
-    """For the rare steps that have no kernel here: LRN, 5×5 filters, pooling that is not fused."""
-    results = (step(as_tensor(one).float().permute(2, 0, 1)[None]) for one in maps)
-    return Maps.join([result[0].permute(1, 2, 0).numpy() for result in results])
+    assert team.pool
+    for huge, group in groupby(jobs, lambda job: _pixels(job[0]) > _HUGE_PIXELS):
+        left_over: list[list[np.ndarray]] = []
+        if not huge:
+            yield from run_ahead(team.pool, partial(work, team=ALONE), full_rounds(group, left_over), 2 * team.size)
+        for job in group if huge else left_over:
+            yield work(job, team)

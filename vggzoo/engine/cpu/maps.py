@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike
 
 from vggzoo.engine.cpu.vectors import LINE
@@ -18,16 +17,6 @@ def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     start = -memory.ctypes.data % LINE
     memory[start + size :] = 0
     return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def storage(dtype: torch.dtype) -> type:
-    """The NumPy type that holds the bits of `dtype`."""
-    return np.uint16 if dtype == torch.bfloat16 else np.float32
-
-
-def as_tensor(array: np.ndarray) -> torch.Tensor:
-    """The same memory, for torch."""
-    return torch.from_numpy(array).view(torch.bfloat16 if array.dtype == np.uint16 else torch.float32)
 
 
 def as_float32(array: np.ndarray) -> np.ndarray:

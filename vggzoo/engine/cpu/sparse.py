@@ -3,13 +3,15 @@
 After ReLU, about seven in eight of fc6's inputs are zero. Each of the rest adds one row of weights to its outputs.
 """
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
-import torch
 
 from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.maps import Maps, allocate, as_float32, as_tensor, storage
-from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, vectorised
-from vggzoo.engine.plan import Convolution
+from vggzoo.engine.cpu.maps import Maps, allocate, as_float32
+from vggzoo.engine.cpu.vectors import LINE, PANEL, Array, Integer, Vector, vectorised
+from vggzoo.engine.streams import Team, shares
 
 WIDTH = 4 * PANEL
 """Output channels summed together, in registers."""
@@ -17,43 +19,44 @@ DEPTH = 512
 """Input channels in a block of weights, which stays in the cache while every position uses it."""
 
 
+@dataclass(frozen=True)
 class Sparse:
-    def __init__(self, layer: Convolution, dtype: torch.dtype) -> None:
-        self.outputs, inputs, self.window, _ = layer.weight.shape
-        self.relu = layer.relu
-        panels = layer.weight.split(WIDTH)
-        self.bias = np.zeros((len(panels), 1, WIDTH), np.float32)
-        self.bias.flat[: self.outputs] = layer.bias.numpy()
-        self.weights = allocate((len(panels), self.window**2, inputs, WIDTH), storage(dtype))
+    weights: np.ndarray
+    """(panels, taps, inputs, WIDTH)"""
+    bias: np.ndarray
+    relu: bool
+    pool: bool = False
 
-        # A lane of bf16 weights holds two channels: one of a vector, and the same one of the next vector.
-        order = torch.arange(WIDTH).view(-1, 2 if dtype == torch.bfloat16 else 1, LANES).mT.flatten()
-        for packed, panel in zip(as_tensor(self.weights), panels, strict=True):
-            # The last panel repeats its last channel to fill up; those outputs are dropped.
-            columns = panel.to(dtype)[order.clamp(max=len(panel) - 1)].flatten(1).T.contiguous()
-            packed.copy_(columns.view(inputs, -1, WIDTH).transpose(0, 1))
-
-    def __call__(self, source: Maps) -> Maps:
-        target = Maps.empty(source.sizes - (self.window - 1), self.outputs, np.float32)
+    def __call__(self, source: Maps, team: Team) -> Maps:
+        side = math.isqrt(self.weights.shape[1])
+        target = Maps.empty(source.sizes - (side - 1), len(self.bias), np.float32)
         sums = allocate((len(self.weights), len(target.rows), WIDTH), np.float32)
-        sums[:] = self.bias
-        _convolve(as_float32(source.rows), self._windows(source), self.weights, sums)
-        target.rows[:] = sums.transpose(1, 0, 2).reshape(len(target.rows), -1)[:, : self.outputs]
+        sums.fill(0)
+        inputs = *_compress(as_float32(source.rows), self.weights.strides[2]), _windows(source, side)
+        team.run(_convolve, ((*inputs, self.weights[part], sums[part]) for part in shares(len(sums), team.size)))
+        np.add(sums.transpose(1, 0, 2).reshape(len(target.rows), -1)[:, : len(self.bias)], self.bias, out=target.rows)
         if self.relu:
             np.maximum(target.rows, 0, out=target.rows)
         return target
 
-    def _windows(self, source: Maps) -> np.ndarray:
-        """(taps, positions): the row of the source that each tap of the filter meets at each position."""
-        numbered = Maps(np.arange(len(source.rows)), source.sizes)
-        windows = (np.lib.stride_tricks.sliding_window_view(one, (self.window, self.window, 1)) for one in numbered)
-        return np.concatenate([one.reshape(-1, self.window**2) for one in windows]).T.copy()
+
+def _windows(source: Maps, side: int) -> np.ndarray:
+    """(taps, positions): the row of the source that each tap of the filter meets at each position."""
+    numbered = Maps(np.arange(len(source.rows)), source.sizes)
+    windows = (np.lib.stride_tricks.sliding_window_view(one, (side, side, 1)) for one in numbered)
+    return np.concatenate([one.reshape(-1, side**2) for one in windows]).T.copy()
 
 
 @compiled
-def _convolve(source: np.ndarray, windows: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
-    bounds, offsets, values = _compress(source, weights.strides[2])
-    block_bytes = min(DEPTH, source.shape[1]) * weights.strides[2]
+def _convolve(
+    bounds: np.ndarray,
+    offsets: np.ndarray,
+    values: np.ndarray,
+    windows: np.ndarray,
+    weights: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    block_bytes = min(DEPTH, weights.shape[2]) * weights.strides[2]
     for panel in range(len(weights)):
         for tap in range(len(windows)):
             for block in range(bounds.shape[1] - 1):

@@ -13,12 +13,12 @@ from numba.core import cgutils, config, types
 from numba.extending import intrinsic
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-HAS_BF16 = "+avx512bf16" in _FEATURES.split(",")
+HAS_AVX512, HAS_BF16, HAS_AMX = (name in _FEATURES.split(",") for name in ("+avx512f", "+avx512bf16", "+amx-bf16"))
 
 LANES = 16
 LINE = 64
 """Bytes in a cache line, and in a vector."""
-PANEL = 64 if "+avx512f" in _FEATURES.split(",") else 16
+PANEL = 64 if HAS_AVX512 else 16
 """Output channels computed together: as many as leave a product's sums in registers."""
 
 

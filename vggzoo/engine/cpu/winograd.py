@@ -4,14 +4,16 @@ The tiles of all the maps form one list, which is worked through in chunks that 
 inputs, and then, for each panel of output channels, multiply at the 36 points and transform back.
 """
 
+from dataclasses import dataclass
+from itertools import product
+
 import numpy as np
-import torch
 
 from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.maps import Maps, allocate, as_tensor, storage
-from vggzoo.engine.cpu.transforms import FILTER_TRANSFORM, SPAN, STRIDE, transform_input, transform_output
+from vggzoo.engine.cpu.maps import Maps, allocate
+from vggzoo.engine.cpu.transforms import SPAN, STRIDE, transform_input, transform_output
 from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, vectorised
-from vggzoo.engine.plan import Convolution
+from vggzoo.engine.streams import Team, shares
 
 POINTS = SPAN**2
 ROWS = 6
@@ -19,31 +21,33 @@ ROWS = 6
 CHUNK = 8 * ROWS
 
 
+@dataclass(frozen=True)
 class Winograd:
-    def __init__(self, layer: Convolution, dtype: torch.dtype) -> None:
-        outputs, inputs = layer.weight.shape[:2]
-        self.pool, self.dtype = layer.pool, storage(dtype)
-        self.bias = layer.bias.numpy().copy()
-        self.floor = np.full(1, 0 if layer.relu else -np.inf, np.float32)
+    filters: np.ndarray
+    """(panels, POINTS, steps, PANEL, pair): a step is one input channel in fp32, and a pair of them in bf16."""
+    bias: np.ndarray
+    relu: bool
+    pool: bool
+    bf16: bool
+    """Whether the output is."""
 
-        # The picture's three channels are multiplied in fp32: it costs little, and edge filters need the digits.
-        pair = 2 if dtype == torch.bfloat16 and inputs % LANES == 0 else 1
-        shape = (outputs // PANEL, POINTS, inputs // pair, PANEL, pair)
-        self.filters = allocate(shape, np.uint16 if pair == 2 else np.float32)
-        transform = torch.from_numpy(FILTER_TRANSFORM).float()
-        for packed, panel in zip(as_tensor(self.filters), layer.weight.split(PANEL), strict=True):
-            taps = panel.reshape(PANEL, -1, pair, 9).permute(3, 1, 0, 2)
-            packed.copy_((transform @ taps.flatten(1)).view(packed.shape))
-
-    def __call__(self, source: Maps) -> Maps:
-        target = Maps.empty(source.sizes >> self.pool, len(self.bias), self.dtype)
-        depth = -(-source.rows.shape[1] // LANES) * LANES
-        # One spare tile keeps the 36 planes from falling on the same cache sets.
-        factors = allocate((POINTS, CHUNK + 1, depth), self.filters.dtype)
-        products = allocate((CHUNK, POINTS, PANEL), np.float32)
-        factors.fill(0)
+    def __call__(self, source: Maps, team: Team) -> Maps:
+        target = Maps.empty(source.sizes >> self.pool, len(self.bias), np.uint16 if self.bf16 else np.float32)
         tiles = _list_tiles(source.sizes, self.pool)
-        _convolve(source.rows, tiles, self.filters, self.bias, self.floor, self.pool, factors, products, target.rows)
+        floor = np.full(1, 0 if self.relu else -np.inf, np.float32)
+        depth = -(-source.rows.shape[1] // LANES) * LANES
+
+        def convolve(part: slice, panels: slice) -> None:
+            # One spare tile keeps the 36 planes from falling on the same cache sets.
+            factors = allocate((POINTS, CHUNK + 1, depth), self.filters.dtype)
+            factors.fill(0)
+            scratch = factors, allocate((CHUNK, POINTS, PANEL), np.float32)
+            ending = self.bias, floor, self.pool
+            _convolve(source.rows, tiles[part], self.filters, panels.start, panels.stop, *ending, *scratch, target.rows)
+
+        # A team divides the tiles or, where those are too few to pay for reading the filters, the panels.
+        parts = shares(len(tiles), min(team.size, len(tiles) // (CHUNK // 2)))
+        team.run(convolve, product(parts, shares(len(self.filters), team.size // len(parts))))
         return target
 
 
@@ -65,6 +69,8 @@ def _convolve(
     source: np.ndarray,
     tiles: np.ndarray,
     filters: np.ndarray,
+    first_panel: int,
+    end_panel: int,
     bias: np.ndarray,
     floor: np.ndarray,
     pool: bool,
@@ -84,7 +90,7 @@ def _convolve(
             for channel in range(0, factors.shape[2], LANES):
                 _transform_input(source, pixels, channel, factors[0, tile], factors.strides[0])
 
-        for panel in range(len(filters)):
+        for panel in range(first_panel, end_panel):
             for point in range(POINTS):
                 weights = filters[panel, point]
                 for tile in range(0, len(chunk), ROWS):

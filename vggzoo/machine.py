@@ -1,0 +1,19 @@
+"""What this process may compute on, found out without the seconds that importing torch takes."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def thread_count() -> int:
+    """As `torch.set_num_threads` or OMP_NUM_THREADS says, within the process's CPU affinity."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if "torch" in sys.modules:
+        return min(sys.modules["torch"].get_num_threads(), cores)
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(wanted) or cores, cores) if wanted.isdecimal() else cores
+
+
+def may_have_gpu() -> bool:
+    """False only on Linux with no driver for NVIDIA, AMD or WSL. Otherwise torch has to be asked."""
+    return sys.platform != "linux" or any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))
