@@ -61,10 +61,15 @@ def documented_plugin(folder):
     return folder
 
 
+def leftovers(folder, names):
+    """What a fresh clone would not have."""
+    at_the_top = (".*", "build", "dist", "runs", "venv") if Path(folder) == ROOT else ()
+    return shutil.ignore_patterns("*.egg-info", "__pycache__", *at_the_top)(folder, names)
+
+
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     sources = tmp_path_factory.mktemp("sources")
-    leftovers = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "dist", "runs", "venv")
     shutil.copytree(ROOT, sources / "vggzoo", ignore=leftovers)
     return Installation(tmp_path_factory.mktemp("user"), sources / "vggzoo", documented_plugin(sources / "plugin"))
 
