@@ -42,11 +42,21 @@ class Filled:
 
 
 def fill(
-    path: Path, width: int, terms: object, work: Work, items: Sequence[Item], strict: bool, progress: Progress
+    path: Path,
+    width: int,
+    terms: object,
+    work: Work,
+    items: Sequence[Item],
+    strict: bool,
+    progress: Progress,
+    contents: Sequence[bytes] | None = None,
 ) -> Filled:
-    """Write a row for each item to `path`. With `strict`, an unreadable picture is an error. See also `assist`."""
+    """Write a row for each item to `path`. With `strict`, an unreadable picture is an error. See also `assist`.
+
+    `contents`, from an earlier `Filled`, spares hashing the same files again.
+    """
     failures: dict[bytes, UnreadableImage] = {}
-    contents = list(_contents(items))
+    contents = contents or list(_contents(items))
     keys = [key_of(content, item.box) for content, item in zip(contents, items, strict=True)]
     with RowStore(path, width, terms) as store:
         missing = {key: item for key, item in zip(keys, items, strict=True) if key not in store}
