@@ -1,28 +1,55 @@
 """From the DATA that a user names to a data set."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from vggzoo.data.boxes import NoBoxes
 from vggzoo.data.folders import read_folder
+from vggzoo.data.ilsvrc import read_ilsvrc
 from vggzoo.data.lists import read_list
 from vggzoo.data.samples import Box, Dataset, Sample, Split
+from vggzoo.data.voc import read_voc
 from vggzoo.data.walk import pictures_by_folder
 from vggzoo.errors import DataError
 
-__all__ = ["Box", "Dataset", "Sample", "Split", "find_images", "open_dataset"]
+__all__ = ["Box", "Dataset", "NoBoxes", "Sample", "Split", "find_images", "open_dataset"]
 
 _LIST_SUFFIXES = (".csv", ".tsv")
 
 
-def open_dataset(path: str | os.PathLike[str]) -> Dataset:
-    """Class folders with or without split folders above them, a flat folder, or a CSV list."""
+def open_dataset(
+    path: str | os.PathLike[str], *, splits: Collection[Split | None] | None = None, boxes: bool = False
+) -> Dataset:
+    """Class folders with or without split folders above them, a flat folder, a CSV list, or ILSVRC.
+
+    `splits` keeps only those, and spares listing ILSVRC's others. With `boxes` there is a row for each object, from a
+    list, from ILSVRC or from VOC's XML, and `NoBoxes` is raised if there are none.
+    """
     path = _existing(path)
+    dataset: Dataset | None
     if path.is_dir():
-        return read_folder(path)
-    if _is_list(path):
-        return read_list(path)
-    raise DataError(f"{path} is neither a folder nor a .csv list. Give the pictures' folder, or save a list as CSV.")
+        dataset = read_ilsvrc(path, splits, boxes) or (read_voc(path) if boxes else read_folder(path))
+    elif path.match("LOC_*_solution.csv"):
+        raise DataError(f"{path} is one of Kaggle's tables for ILSVRC. Give the folder that it lies in.")
+    elif _is_list(path):
+        dataset = read_list(path)
+    elif boxes:
+        dataset = None
+    else:
+        raise DataError(
+            f"{path} is neither a folder nor a .csv list. Give the pictures' folder, or save a list as CSV."
+        )
+    if not dataset or (boxes and not _has_boxes(dataset)):
+        raise NoBoxes(
+            f"There are no boxes in {path}. Give a CSV list with the columns xmin, ymin, xmax and ymax, "
+            "pictures with VOC's XML files, or ILSVRC with its XML files or Kaggle's tables."
+        )
+    return dataset if splits is None else dataset.subset(*splits)
+
+
+def _has_boxes(dataset: Dataset) -> bool:
+    return any(sample.box for sample in dataset.samples)
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from vggzoo.data import colour, formats, limits
-from vggzoo.data.orientation import UPRIGHT, orientation_of
+from vggzoo.data.orientation import UPRIGHT, Orientation, orientation_of
 from vggzoo.errors import DataError
 
 Source = str | os.PathLike | Image.Image | np.ndarray
@@ -56,10 +56,10 @@ class Picture:
         header, self._unused = self._unused or self._open_header(), None
         return header
 
-    def upright_size(self) -> tuple[int, int]:
+    def orientation(self) -> Orientation:
         header = self._take_header()
         # Pillow's own size for a TIFF is already upright.
-        return self.size if header.format == "TIFF" else orientation_of(header).size(self.size)
+        return UPRIGHT if header.format == "TIFF" else orientation_of(header)
 
     def decode(self, *, as_stored: bool, reduction: int = 1) -> Decoded:
         """`reduction` is 1 or, where the picture is reducible, 2, 4 or 8."""
@@ -69,7 +69,7 @@ class Picture:
         image = self._pixels(stored)
         size = self.size if reduction > 1 else image.size
         turn = UPRIGHT if as_stored else orientation_of(stored)
-        box = turn.box((size[0] / reduction, size[1] / reduction), image.size)
+        box = turn.box((0, 0, size[0] / reduction, size[1] / reduction), image.size)
         image = turn.image(colour.to_srgb(image, None if as_stored else stored.info.get("icc_profile")))
         image.info = {}
         return Decoded(image, turn.size(size), box)

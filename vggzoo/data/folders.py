@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split, composed
+from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split, are_synsets, composed
 from vggzoo.data.walk import Folder, pictures_by_folder
 from vggzoo.errors import DataError
 
@@ -24,7 +24,7 @@ def read_folder(root: Path) -> Dataset:
         prefix = "".join(f"{name}/" for name in folder)
         label, split = meanings.get(folder, (None, None))
         samples += (Sample(prefix + name, label and composed(label), split) for name in names)
-    return Dataset(root, tuple(samples))
+    return Dataset(root, tuple(samples), are_synsets(samples))
 
 
 def _meanings(root: Path, folders: Collection[Folder]) -> Meanings:

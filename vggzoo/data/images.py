@@ -7,9 +7,19 @@ from PIL import Image
 
 from vggzoo.data import limits
 from vggzoo.data.decoding import Decoded, Picture, Source, UnreadableImage, opened
+from vggzoo.data.orientation import Orientation
 from vggzoo.errors import SettingError
 
-__all__ = ["DECODING_RULES", "Source", "UnreadableImage", "read_image", "read_scaled", "scaled_size", "upright_size"]
+__all__ = [
+    "DECODING_RULES",
+    "Source",
+    "UnreadableImage",
+    "read_image",
+    "read_scaled",
+    "scaled_size",
+    "stored_form",
+    "upright_size",
+]
 
 DECODING_RULES = 2
 """Caches key on this. Raise it whenever the same file and arguments would give other pixels."""
@@ -26,8 +36,14 @@ def read_image(source: Source, *, as_stored: bool = False) -> Image.Image:
 
 def upright_size(source: Source) -> tuple[int, int]:
     """The width and height of `read_image(source)`, from the header where the format allows."""
+    size, orientation = stored_form(source)
+    return orientation.size(size)
+
+
+def stored_form(source: Source) -> tuple[tuple[int, int], Orientation]:
+    """The width and height of `read_image(source, as_stored=True)`, and the turn that sets it upright."""
     with opened(source) as picture:
-        return picture.upright_size()
+        return picture.size, picture.orientation()
 
 
 def scaled_size(size: tuple[int, int], short_side: int) -> tuple[int, int]:

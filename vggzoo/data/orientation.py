@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from PIL import ExifTags, Image
 
+from vggzoo.data.samples import Box
+
 
 @dataclass(frozen=True)
 class Orientation:
@@ -19,11 +21,11 @@ class Orientation:
     def size(self, stored: tuple[int, int]) -> tuple[int, int]:
         return stored[::-1] if self.swap else stored
 
-    def box(self, corner: tuple[float, float], stored: tuple[int, int]) -> tuple[float, float, float, float]:
-        """Where the box from (0, 0) to `corner` comes to lie, in a picture of the size `stored`."""
+    def box(self, box: Box, stored: tuple[int, int]) -> Box:
+        """Where a box in a picture of the size `stored` comes to lie."""
         spans = [
-            (side - end, side) if axis in self.reverse else (0, end)
-            for axis, end, side in zip("xy", corner, stored, strict=True)
+            (side - end, side - start) if axis in self.reverse else (start, end)
+            for axis, start, end, side in zip("xy", box[:2], box[2:], stored, strict=True)
         ]
         (x0, x1), (y0, y1) = spans[::-1] if self.swap else spans
         return x0, y0, x1, y1

@@ -1,7 +1,9 @@
 """A data set: pictures, each with what is known of it."""
 
+import re
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Literal
@@ -10,6 +12,9 @@ from vggzoo.errors import DataError
 
 Split = Literal["train", "val", "test"]
 Box = tuple[float, float, float, float]
+
+SYNSET = re.compile(r"n\d{8}")
+"""WordNet's name for one of ImageNet's classes."""
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -36,13 +41,20 @@ class Sample:
     group: str | None = None
     """Shared by pictures that belong together, such as those of one patient."""
     box: Box | None = None
-    """(x0, y0, x1, y1): edges between the pixels of the upright picture, from 0, so that the width is x1 − x0."""
+    """(x0, y0, x1, y1): edges between the pixels of the picture as it is read, from 0, so the width is x1 − x0."""
+
+
+def are_synsets(samples: Iterable[Sample]) -> bool:
+    labels = {sample.label for sample in samples if sample.label}
+    return bool(labels) and all(map(SYNSET.fullmatch, labels))
 
 
 @dataclass(frozen=True)
 class Dataset:
     root: Path
     samples: tuple[Sample, ...]
+    as_stored: bool = False
+    """Whether to ignore EXIF rotation and colour profiles, as published figures on ILSVRC's synsets do."""
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
@@ -52,7 +64,7 @@ class Dataset:
         return self.root / sample.path
 
     def subset(self, *splits: Split | None) -> "Dataset":
-        return Dataset(self.root, tuple(sample for sample in self.samples if sample.split in splits))
+        return replace(self, samples=tuple(sample for sample in self.samples if sample.split in splits))
 
     def require_classes(self) -> None:
         """Raise a `DataError` unless there are classes to tell apart."""

@@ -14,10 +14,11 @@ Folder = tuple[str, ...]
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
 
-def pictures_by_folder(root: Path) -> dict[Folder, list[str]]:
+def pictures_by_folder(root: Path, deep: bool = True) -> dict[Folder, list[str]]:
     """The names of the pictures in each folder that has any, in an order that the file system does not affect.
 
     A folder is listed once, however many links lead to it, and under its own name if that lies within the root.
+    Unless `deep`, only the root is.
     """
     found = {}
     seen = set(root.resolve().parents)
@@ -29,10 +30,12 @@ def pictures_by_folder(root: Path) -> dict[Folder, list[str]]:
             continue
         seen.add(real)
         names = []
-        for entry in _visible_entries(path):
-            if not _is_folder(entry):
+        for entry in visible_entries(path):
+            if not is_folder(entry):
                 if is_picture(entry.path):
                     names.append(entry.name)
+            elif not deep:
+                continue
             elif entry.is_symlink():
                 waiting.append((*folder, entry.name))
             else:
@@ -50,7 +53,7 @@ def _in_order(name: str) -> tuple[str, str]:
     return composed(name), name
 
 
-def _visible_entries(path: Path) -> list[os.DirEntry[str]]:
+def visible_entries(path: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(path) as entries:
             visible = [entry for entry in entries if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]
@@ -59,7 +62,7 @@ def _visible_entries(path: Path) -> list[os.DirEntry[str]]:
     return sorted(visible, key=lambda entry: _in_order(entry.name))
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
     except OSError:  # links that lead to one another

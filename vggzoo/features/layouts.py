@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 
+from vggzoo.data.annotations import read_annotation
 from vggzoo.data.datasets import Box, Dataset, Sample, Split, open_dataset
 from vggzoo.errors import DataError
 from vggzoo.features.task import Task
@@ -69,13 +69,9 @@ def _lines(file: Path) -> Iterator[tuple[str, int | None, int]]:
 
 
 def _person(root: Path, picture: str, person: int) -> Box:
-    """VOC counts objects and pixels from 1, and its boxes include their last pixel."""
+    """VOC counts objects from 1, as it does pixels."""
     file = root / "Annotations" / f"{picture}.xml"
-    try:
-        box = ElementTree.parse(file).findall("object")[person - 1]
-        left, top, right, bottom = (
-            float(box.findtext(f"bndbox/{edge}", "")) for edge in ("xmin", "ymin", "xmax", "ymax")
-        )
-    except (OSError, ElementTree.ParseError, IndexError, ValueError) as error:
-        raise DataError(f"Cannot read the box of object {person} in {file}: {error}.") from error
-    return left - 1, top - 1, right, bottom
+    things = read_annotation(file, first=1).things
+    if person > len(things):
+        raise DataError(f"Cannot read the box of object {person} in {file}: it has {len(things)} objects.")
+    return things[person - 1].box

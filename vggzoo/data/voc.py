@@ -1,0 +1,90 @@
+"""Boxes in VOC's XML: in the benchmark's own layout, or in a file beside each picture."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from vggzoo.data.annotations import read_annotation
+from vggzoo.data.boxes import ordered, rescaled, within
+from vggzoo.data.folders import read_folder
+from vggzoo.data.images import UnreadableImage, stored_form
+from vggzoo.data.orientation import UPRIGHT
+from vggzoo.data.samples import Box, Dataset, Sample, Split
+from vggzoo.data.table import read_text
+from vggzoo.data.walk import pictures_by_folder
+from vggzoo.errors import DataError
+
+_LISTS: dict[str, Split] = {"trainval": "train", "train": "train", "val": "val", "test": "test"}  # the later wins
+
+
+def read_voc(path: Path) -> Dataset | None:
+    """A row for each object, or None if no picture has an XML file with a box."""
+    roots = [
+        found.parent for pattern in ("", "VOC*/", "VOCdevkit/VOC*/") for found in path.glob(f"{pattern}JPEGImages")
+    ]
+    if len(roots := [root for root in roots if (root / "Annotations").is_dir()]) > 1:
+        raise DataError(f"{path} holds several VOC data sets. Give one of them, such as {min(roots)}.")
+    root = roots[0] if roots else path
+    if not any(root.rglob("[!.]*.xml")):
+        return None
+    pictures = _listed(root) if roots else read_folder(root).samples
+    samples = tuple(row for sample in pictures for row in _objects(root, sample) or [replace(sample, label=None)])
+    return Dataset(root, samples) if any(sample.box for sample in samples) else None
+
+
+def _listed(root: Path) -> Iterator[Sample]:
+    lists = {root / "ImageSets" / "Main" / f"{name}.txt": split for name, split in _LISTS.items()}
+    splits = {stem: split for file, split in lists.items() if file.is_file() for stem in read_text(file).split()}
+    for folder, names in pictures_by_folder(root / "JPEGImages").items():
+        for name in names:
+            # VOC-2012 also holds the pictures of its other tasks, in which only some objects are marked.
+            if (split := splits.get(Path(name).stem)) or not splits:
+                yield Sample("/".join(["JPEGImages", *folder, name]), split=split)
+
+
+def _objects(root: Path, sample: Sample) -> list[Sample]:
+    """VOC counts pixels from 1, and leaves the objects that it marks as difficult out of every score."""
+    picture, below = root / sample.path, Path(*Path(sample.path).parts[1:] or [sample.path])
+    places = (picture, *(root / folder / below for folder in ("Annotations", "annotations")))
+    file = next((file for place in places if (file := place.with_suffix(".xml")).is_file()), None)
+    if not file:
+        return []
+    size, things = read_annotation(file, first=1)
+    try:
+        if not all(thing.name for thing in things):
+            raise DataError("an object has no <name>. Give its class.")
+        return [
+            replace(sample, label=thing.name, box=_upright(ordered(thing.box), size, picture))
+            for thing in things
+            if not thing.difficult
+        ]
+    except DataError as error:
+        raise DataError(f"{file}: {error}") from None
+
+
+def _upright(box: Box, drawn_on: tuple[int, int] | None, picture: Path) -> Box:
+    """Some tools apply a photo's EXIF rotation before they show it, and some do not. The XML's size tells which."""
+    try:
+        stored, turn = stored_form(picture)
+    except UnreadableImage:  # whoever reads the picture reports it
+        return box
+    upright = turn.size(stored)
+    if turn != UPRIGHT and (upright == stored or not drawn_on):
+        raise DataError(
+            f"{picture.name} has an EXIF rotation, and nothing shows whether its boxes were drawn before or after it. "
+            "Save the picture without the rotation, as it was labelled, or give the boxes in a CSV list."
+        )
+    drawn_on = drawn_on or upright
+    if _same_shape(drawn_on, upright):
+        return within(rescaled(box, drawn_on, upright), upright)
+    if _same_shape(drawn_on, stored):
+        return within(turn.box(rescaled(box, drawn_on, stored), stored), upright)
+    raise DataError(
+        f"it is about a picture of {drawn_on[0]}×{drawn_on[1]}, and {picture.name} is {upright[0]}×{upright[1]}. "
+        "Use the picture that was labelled, or correct <size>."
+    )
+
+
+def _same_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Whether one could be the other resized, with its sides rounded."""
+    return abs(one[0] * other[1] - one[1] * other[0]) <= max(*one, *other)
