@@ -1,4 +1,4 @@
-"""What this process may compute on, found out without the seconds that importing torch takes."""
+"""What this process may compute on and write to, found out without the seconds that importing torch takes."""
 
 import os
 import sys
@@ -17,3 +17,9 @@ def thread_count() -> int:
 def may_have_gpu() -> bool:
     """False only on Linux with no driver for NVIDIA, AMD or WSL. Otherwise torch has to be asked."""
     return sys.platform != "linux" or any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))
+
+
+def cache_folder() -> Path | None:
+    """Where things that can be made again are kept: VGGZOO_CACHE, unless that is "off", or else the usual place."""
+    folder = os.environ.get("VGGZOO_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vggzoo")
+    return None if folder == "off" else Path(os.path.expanduser(folder))  # noqa: PTH111 (pathlib raises without a home)

@@ -76,9 +76,9 @@ def test_it_works_without_a_cache(offered, tmp_path, monkeypatch, place):
 
 
 @pytest.mark.skipif(may_have_gpu() or not cache.kernel_precision("auto"), reason="torch does the work here")
-def test_a_warm_start_imports_no_torch(tmp_path):
+def test_a_warm_start_imports_no_torch(tmp_path, vggzoo_cli):
     Image.fromarray(PICTURE).save(tmp_path / "photo.png")
-    Net("vgg_d_repro", "fc8", "auto", "auto")
+    vggzoo_cli("predict", tmp_path / "photo.png")
     command = [sys.executable, "-X", "importtime", "-m", "vggzoo", "predict", os.fspath(tmp_path / "photo.png")]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert " numba\n" in imports

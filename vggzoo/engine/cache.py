@@ -5,7 +5,6 @@ An entry's name holds a hash of all that it was made from, so a stale one is nev
 
 import hashlib
 import json
-import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from vggzoo.engine.engine import Engine, kernel_precision
 from vggzoo.engine.prepared import Prepared, prepare
 from vggzoo.errors import RunError
 from vggzoo.files import exclusive, replacing
+from vggzoo.machine import cache_folder
 from vggzoo.registry import zoo
 from vggzoo.weights.hub import fetch_weights
 
@@ -47,9 +47,9 @@ def prepare_for_kernels(name: str, layer: str | None, precision: str) -> Prepare
 
 def _entry(name: str, precision: str | None) -> Path | None:
     """For a plugin's weights only, which bounds the cache's size."""
-    folder = os.environ.get("VGGZOO_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vggzoo")
+    folder = cache_folder()
     weights = zoo().weights.get(name) or next(iter(zoo().weights_of(name)), None)
-    if folder == "off" or not weights or Path(name).exists():
+    if not (folder and weights) or Path(name).exists():
         return None
     spec = zoo().nets[weights.net]
     file = weights.source if isinstance(weights.source, Path) else fetch_weights(weights.source)
@@ -58,7 +58,7 @@ def _entry(name: str, precision: str | None) -> Path | None:
     code = [source_checksum(Path(__file__).parents[1] / part) for part in ("engine", "models", "weights")]
     made_from = spec, weights, file.resolve(), file.stat().st_size, file.stat().st_mtime_ns, PANEL, code
     digest = hashlib.sha256(ascii(made_from).encode()).hexdigest()[:16]
-    return Path(os.path.expanduser(folder), f"{weights.name}.{precision}", f"{digest}.npz")  # noqa: PTH111 (no home)
+    return folder / f"{weights.name}.{precision}" / f"{digest}.npz"
 
 
 def _write(entry: Path, prepared: Prepared) -> None:

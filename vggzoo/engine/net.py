@@ -20,7 +20,7 @@ class Net:
         prepared = _prepare(name, layer, device, precision)
         self.engine, self.name, self.sha256 = prepared.engine, prepared.name, prepared.sha256
         self.config, self._data_config = prepared.config, prepared.data_config
-        self.short_side, self.imagenet = prepared.short_side, prepared.imagenet
+        self.short_side = prepared.short_side
         self.as_stored, self._draft = as_stored, not (as_stored or precision == "fp32")
 
     @property

@@ -23,12 +23,10 @@ class Prepared:
     """timm's `pretrained_cfg`."""
     data_config: dict[str, Any]
     """timm's settings for its own transform."""
-    imagenet: list[list[str]]
-    """If a thousand classes have no names of their own, each one's ImageNet synset and description."""
 
 
 def prepare(name: str, layer: str | None, device: str, precision: str) -> Prepared:
-    from timm.data import ImageNetInfo, resolve_model_data_config
+    from timm.data import resolve_model_data_config
 
     from vggzoo.engine.building import build_engine
     from vggzoo.weights.folder import short_side_of
@@ -39,12 +37,8 @@ def prepare(name: str, layer: str | None, device: str, precision: str) -> Prepar
         digest = aside.submit(_digest, model.state_dict())
         engine = build_engine(model, layer, device, precision)
         sha256 = digest.result()
-    imagenet = []
-    if model.num_classes == 1000 and not config.get("label_names"):
-        info = ImageNetInfo()
-        imagenet = [[synset, info.label_name_to_description(synset)] for synset in info.label_names()]
     data_config = resolve_model_data_config(model)
-    return Prepared(engine, _lasting_name(name, config), sha256, short_side_of(model), config, data_config, imagenet)
+    return Prepared(engine, _lasting_name(name, config), sha256, short_side_of(model), config, data_config)
 
 
 def _lasting_name(name: str, config: Mapping[str, Any]) -> str:
