@@ -4,6 +4,7 @@ import sys
 
 from typer import Typer
 
+from vggzoo.cli.evaluate import evaluate
 from vggzoo.cli.extract import extract
 from vggzoo.cli.models import models
 from vggzoo.cli.predict import predict
@@ -15,6 +16,7 @@ app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable
 app.command()(models)
 app.command()(extract)
 app.command()(predict)
+app.command()(evaluate)
 app.add_typer(weights, name="weights")
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from timm.data import ImageNetInfo
 
 from vggzoo.data.images import Source, UnreadableImage
 from vggzoo.engine.net import Net
 from vggzoo.errors import SettingError
+from vggzoo.evaluation.classes import is_regressor, labels_of, spelt_out
 from vggzoo.evaluation.views import views_of
 
 
@@ -21,24 +21,25 @@ class Fusion:
         precision: str = "auto",
         as_stored: bool = False,
     ) -> None:
+        if not models:
+            raise SettingError("Name at least one model.")
         self.nets = [Net(name, "fc8", device, precision, as_stored) for name in models]
         self.views = views_of(self.nets, views, scales)
-        self.classes = class_names(self.nets[0])
-        for net in self.nets[1:]:
-            if class_names(net) != self.classes:
-                raise SettingError(f"{self.nets[0].name} and {net.name} have different classes, so cannot be fused.")
+        first, self.width = self.nets[0], self.nets[0].engine.channels
+        self.labels = labels_of(first.config, self.width)
+        """What a data set calls each output's class. None if the weights do not say."""
+        for net in self.nets:
+            labels = labels_of(net.config, net.engine.channels)
+            if is_regressor(labels):
+                raise SettingError(
+                    f"{net.name} gives boxes, not classes. Use `vggzoo localise --run`, or its classifier in stages/."
+                )
+            if (labels, net.engine.channels) != (self.labels, self.width):
+                raise SettingError(f"{first.name} and {net.name} have different classes, so cannot be fused.")
+        self.classes = [spelt_out(str(label)) for label in self.labels or range(self.width)]
+        """What a person calls it."""
 
     def __call__(self, sources: Sequence[Source]) -> Iterator[np.ndarray | UnreadableImage]:
         for results in zip(*(view(sources) for view in self.views), strict=True):
             errors = [result for result in results if isinstance(result, UnreadableImage)]
             yield errors[0] if errors else np.mean(np.asarray(results), axis=0)
-
-
-def class_names(net: Net) -> list[str]:
-    """The names that the weights carry. A thousand classes without any are ImageNet's, and others are numbered."""
-    if names := net.config.get("label_names"):
-        return list(names)
-    if net.engine.channels == 1000:
-        imagenet = ImageNetInfo()
-        return [imagenet.index_to_description(index) for index in range(1000)]
-    return [str(index) for index in range(net.engine.channels)]

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from vggzoo.data.images import Source, UnreadableImage
 from vggzoo.engine.net import Net
-from vggzoo.errors import SettingError
+from vggzoo.errors import SettingError, WeightsError
 
 KINDS = ("single-crop", "dense", "multi-crop")
 CHOICES = (*KINDS, "dense+multi-crop")
@@ -22,40 +23,63 @@ class View:
     kind: str
     short_side: int
 
+    def __post_init__(self) -> None:
+        side = self.net.config["input_size"][-1]
+        if self.kind != "dense" and self.short_side < side:
+            raise SettingError(
+                f"A crop of {side} pixels does not fit a short side of {self.short_side}. Raise the scale."
+            )
+        if self.kind == "multi-crop" and self.net.fixed_size:
+            raise SettingError(f"{self.net.name} takes pictures of one size only, so has no crops to choose from.")
+
+    def record(self) -> dict[str, Any]:
+        """Everything that the probabilities depend on, apart from the picture."""
+        return {"kind": self.kind, "short_side": self.short_side, "weights": self.net.record()}
+
     def __call__(self, sources: Sequence[Source]) -> Iterator[np.ndarray | UnreadableImage]:
         """Logits are averaged over a dense map's positions, and probabilities over the crops and the flip."""
-        for logits in self.net.engine.run(sources, self._cut, flip=self.kind != "single-crop"):
-            yield logits if isinstance(logits, UnreadableImage) else _softmax(np.stack(logits)).mean(axis=(0, 1))
+        for logits in self.outputs(sources, flip=self.kind != "single-crop"):
+            yield logits if isinstance(logits, UnreadableImage) else softmax(logits).mean(axis=(0, 1))
+
+    def outputs(
+        self, sources: Sequence[Source], *, flip: bool, pooled: bool = True
+    ) -> Iterator[np.ndarray | UnreadableImage]:
+        """fc8 for each picture: (crops, flips, outputs) or, unless `pooled`, (crops, flips, height, width, outputs)."""
+        for result in self.net.engine.run(sources, self._cut, flip=flip, pooled=pooled):
+            if isinstance(result, UnreadableImage):
+                yield result
+            elif np.isfinite(outputs := np.stack(result)).all():
+                yield outputs
+            else:
+                raise WeightsError(f"The output of {self.net.name} is not finite: its weights are damaged.")
 
     def _cut(self, source: Source) -> list[np.ndarray]:
         [pixels] = self.net.read(source, [self.short_side])
         if self.kind == "dense":
             return [pixels]
         side = self.net.config["input_size"][-1]
-        shares = np.linspace(0, 1, _GRID) if self.kind == "multi-crop" else np.array([0.5])
-        tops, lefts = (np.rint(shares * (length - side)).astype(int) for length in pixels.shape[:2])
+        tops, lefts = (crop_starts(self.kind, length - side) for length in pixels.shape[:2])
         return [pixels[top : top + side, left : left + side] for top in tops for left in lefts]
+
+
+def crop_starts(kind: str, slack: int) -> np.ndarray:
+    """Where the crops begin along a side that is `slack` pixels longer than they are."""
+    shares = np.linspace(0, 1, _GRID) if kind == "multi-crop" else np.array([0.5])
+    return np.rint(shares * slack).astype(int)
 
 
 def views_of(nets: Sequence[Net], kinds: str, scales: Sequence[int] | None) -> list[View]:
     """Every net with every kind and scale. The paper combines them by averaging their probabilities."""
     if kinds not in CHOICES:
         raise SettingError(f'The views must be one of {", ".join(CHOICES)}, not "{kinds}".')
-    views = [
+    return [
         View(net, kind, scale)
         for net in nets
         for kind in kinds.split("+")
         for scale in net.scales(scales, usual=[net.short_side])
     ]
-    for view in views:
-        side = view.net.config["input_size"][-1]
-        if view.kind != "dense" and view.short_side < side:
-            raise SettingError(
-                f"A crop of {side} pixels does not fit a short side of {view.short_side}. Raise the scale."
-            )
-    return views
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
+def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)

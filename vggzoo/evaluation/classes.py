@@ -1,0 +1,62 @@
+"""Which class each of a net's outputs stands for."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from timm.data import ImageNetInfo
+
+from vggzoo.errors import DataError, WeightsError, did_you_mean
+
+BOX_OUTPUTS = ("centre x", "centre y", "width", "height")
+"""What a box regressor's outputs are called, where a classifier's are named for classes."""
+
+_imagenet = cache(ImageNetInfo)
+
+
+def labels_of(config: Mapping[str, Any], outputs: int) -> list[str] | None:
+    """The labels that a model's `pretrained_cfg` names. A thousand outputs without any are ImageNet's synsets."""
+    names = list(config.get("label_names") or ())
+    if outputs == 1000 and names in ([], _imagenet().label_descriptions()):
+        return list(_imagenet().label_names())
+    return names or None
+
+
+def is_regressor(labels: Sequence[str] | None) -> bool:
+    return labels is not None and tuple(name.rpartition(": ")[2] for name in labels[-4:]) == BOX_OUTPUTS
+
+
+def is_ilsvrc(labels: Sequence[str]) -> bool:
+    return set(labels) == set(_imagenet().label_names())
+
+
+def spelt_out(label: str) -> str:
+    """A synset's words, or any other label as it is."""
+    try:
+        return _imagenet().label_name_to_description(label)
+    except KeyError:
+        return label
+
+
+def outputs_for(classes: Sequence[str], labels: Sequence[str] | None, model: str) -> dict[str, int]:
+    """The output that stands for each of a data set's `classes`. They are matched by name, never by their order."""
+    if labels is None:
+        raise WeightsError(
+            f'{model} does not say what its classes are. List them in its config.json as "label_names", in the order '
+            "of its outputs."
+        )
+    outputs = {label: output for output, label in enumerate(labels)}
+    if len(outputs) < len(labels):
+        raise WeightsError(f"{model} gives two of its outputs one name. Tell them apart in its config.json.")
+    if strangers := [name for name in classes if name not in outputs]:
+        fix = (
+            "It knows ILSVRC's, which must be named as synsets, such as n01440764. For other classes, "
+            "train a model with `vggzoo train finetune` or an SVM with `vggzoo extract --svm`."
+            if is_ilsvrc(labels)
+            else f"Its classes are {', '.join(labels[:10])}{', ...' * (len(labels) > 10)}."
+            + did_you_mean(strangers[0], labels)
+        )
+        raise DataError(
+            f'{model} does not know {len(strangers)} of the {len(classes)} classes, such as "{strangers[0]}". {fix}'
+        )
+    return {name: outputs[name] for name in classes}
