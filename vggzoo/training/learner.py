@@ -1,0 +1,122 @@
+"""A net with its optimiser: one step of SGD, one batch of validation, and the tensors that a checkpoint holds."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+from timm.utils import ModelEmaV3, distribute_bn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from vggzoo.models.names import named_layers
+from vggzoo.training.forward import CropNet, net_input
+from vggzoo.training.fused import compiled
+from vggzoo.training.loader import Batch
+from vggzoo.training.objective import Classification
+from vggzoo.training.ranks import Ranks
+from vggzoo.training.recipe import CROP, Stage
+from vggzoo.training.starts import freeze
+
+_MICRO_BATCH_OFF_GPU = 16  # a CPU gains nothing from more, and D then needs about 4 GB
+_LARGEST_MAP = 2**31  # elements; cuDNN's quick kernels index with 32 bits
+
+
+class Learner:
+    def __init__(
+        self,
+        model: Any,
+        stage: Stage,
+        objective: Classification,
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: Ranks,
+    ) -> None:
+        self._stage, self._objective, self._dtype, self._ranks = stage, objective, dtype, ranks
+        if device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+            torch._dynamo.config.optimize_ddp = False  # it would cut the compiled trunk into pieces
+        freeze(model, stage.tune)
+        self._model = model.to(device, memory_format=torch.channels_last)
+        self._net: nn.Module = CropNet(model, stage.dropout)
+        if ranks.group:
+            self._net = DistributedDataParallel(self._net, gradient_as_bucket_view=True)
+        self._average = ModelEmaV3(model, stage.average, use_warmup=True) if stage.average else None
+        self._tuned = {name: weights for name, weights in model.named_parameters() if weights.requires_grad}
+        self.optimiser = torch.optim.SGD(
+            self._tuned.values(), stage.learning_rate, stage.momentum, weight_decay=stage.weight_decay, fused=True
+        )
+        self._mean, deviation = (255 * torch.tensor(model.pretrained_cfg[k], device=device) for k in ("mean", "std"))
+        self._scale = 1 / deviation
+        self._compiled_input = compiled(net_input, device)
+
+    @property
+    def result(self) -> Any:
+        """The model that is validated and saved: the averaged one, if there is one."""
+        return self._average.module if self._average else self._model
+
+    def step(self, batches: Iterator[Batch], pieces: int, number: int, blend: float = 1.0) -> Tensor:
+        """Learn from the next `pieces` batches. Returns this rank's share of the mean loss, without waiting for it."""
+        self._net.train()
+        self._model.features.train(self._stage.tune == "all")  # frozen batch norm keeps its statistics too
+        self.optimiser.zero_grad()
+        losses = []
+        for piece, batch in enumerate(islice(batches, pieces), 1):
+            x = self._compiled_input(batch.pixels, batch.flips, batch.shifts - self._mean, self._scale, self._dtype)
+            if self._stage.mixup:
+                x = x.flip(0).lerp(x, blend)
+            early = isinstance(self._net, DistributedDataParallel) and piece < pieces
+            with self._net.no_sync() if early else nullcontext():  # type: ignore[operator]
+                loss = self._objective.loss(self._net(x), batch, blend) / self._stage.batch
+                (loss * self._ranks.size).backward()  # the ranks' gradients are averaged, and these are shares
+            losses.append(loss.detach())
+        self.optimiser.step()
+        if self._average:
+            self._average.update(self._model, number + 1)
+        return torch.stack(losses).sum()
+
+    def agree(self) -> None:
+        """Give every rank the first's batch-norm statistics, which are the ones that are saved."""
+        if self._ranks.group:
+            distribute_bn(self.result, self._ranks.size)
+
+    @torch.no_grad()
+    def tally(self, batch: Batch) -> Tensor:
+        x = net_input(batch.pixels, batch.flips, batch.shifts - self._mean, self._scale, self._dtype)
+        return self._objective.tally(CropNet(self.result, 0).eval()(x), batch)
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([tensor.isfinite().all() for tensor in self.state().values()]).all())
+
+    def state(self) -> dict[str, Tensor]:
+        state = self._model.state_dict(prefix="model.")
+        if self._average:
+            state |= self._average.module.state_dict(prefix="average.")
+        for name, weights in self._tuned.items():
+            if (momentum := self.optimiser.state[weights].get("momentum_buffer")) is not None:
+                state[f"momentum.{name}"] = momentum
+        return state
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        for name, weights in self._tuned.items():
+            if f"momentum.{name}" in saved:  # the fused optimiser needs it laid out as the weights are
+                self.optimiser.state[weights]["momentum_buffer"] = torch.empty_like(weights)
+        for name, tensor in self.state().items():
+            tensor.copy_(saved[name])
+
+
+def fitting_batch(model: Any, device: torch.device, dtype: torch.dtype) -> int:
+    """How many crops can go through `model` together in the memory that the device has free."""
+    if device.type != "cuda":
+        return _MICRO_BATCH_OFF_GPU
+    maps, side, channels = [], CROP, 3
+    for name, layer in named_layers(model).items():
+        side //= 2 if isinstance(layer, nn.MaxPool2d) else 1
+        channels = layer.out_channels if isinstance(layer, nn.Conv2d) else channels
+        if name.startswith(("conv", "bn", "lrn")):
+            maps.append(side**2 * channels * (8 if name.startswith("lrn") else 1))
+    torch.cuda.empty_cache()
+    # Beside the weights come their gradients, momentum, average, bf16 copies and the buckets that ranks exchange.
+    free = 0.8 * torch.cuda.mem_get_info(device)[0] - 6 * sum(weights.nbytes for weights in model.parameters())
+    return max(1, min(int(free / ((sum(maps) + 2 * max(maps)) * dtype.itemsize)), _LARGEST_MAP // max(maps)))

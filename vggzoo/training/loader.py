@@ -1,0 +1,138 @@
+"""From requests to batches on the device.
+
+Worker processes write into a ring of shared memory that lasts the whole run. PyTorch's own loader maps fresh memory for
+each batch and copies it twice, and at 5,000 pictures a second the cores have no time for that.
+"""
+
+import multiprocessing
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vggzoo.errors import RunError
+from vggzoo.training import cutting
+from vggzoo.training.fused import compiled
+from vggzoo.training.pictures import Pictures
+from vggzoo.training.recipe import CROP
+from vggzoo.training.resampling import filters, resample
+from vggzoo.training.sampling import Request
+
+_TASK = 16  # pictures that a worker takes at a time
+_TASKS_AHEAD = 4  # for each worker
+
+
+@dataclass(frozen=True)
+class Batch:
+    pixels: Tensor
+    """uint8 (n, 224, 224, 3), not yet flipped or shifted."""
+    flips: Tensor
+    shifts: Tensor
+    labels: Tensor
+    readable: Tensor
+    """(n,), bool. A picture that cannot be read keeps its place, so that no other's turn depends on it."""
+    skipped: dict[str, str]
+    """The path of each such picture, and the reason."""
+
+
+def default_workers(device: torch.device) -> int:
+    """A rank's share of the cores, or an eighth of it where the cores also run the net."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return max(1, min(24, share if device.type == "cuda" else share // 8))
+
+
+class Loader(AbstractContextManager["Loader"]):
+    """Serves one stream of batches at a time. `resize_on_device` is the default on a GPU."""
+
+    def __init__(
+        self, pictures: Pictures, device: torch.device, workers: int, resize_on_device: bool | None = None
+    ) -> None:
+        self._root, self._as_stored, self._device = str(pictures.root), pictures.as_stored, device
+        self._numbers = {name: number for number, name in enumerate(pictures.classes)}
+        self._finish = not (device.type == "cuda" if resize_on_device is None else resize_on_device)
+        self._picture_bytes = 3 * CROP**2 if self._finish else cutting.PATCH_BYTES
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._resample = compiled(resample, device)
+
+        slot = _TASK * self._picture_bytes
+        self._slots = range(0, workers * _TASKS_AHEAD * slot, slot)
+        context = multiprocessing.get_context("spawn")  # a fork would inherit CUDA's state and the run's lock
+        shared = context.RawArray("B", self._slots.stop)
+        self._ring = torch.frombuffer(shared, dtype=torch.uint8)
+        self._pool = ProcessPoolExecutor(workers, context, cutting.start_worker, (shared,))
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
+        """A batch for each request. Close the stream, if it is not run to its end, before asking for another."""
+        waiting: deque[Request] = deque()
+        tasks = self._submit(requests, waiting)
+        running: deque[tuple[int, Future]] = deque()
+
+        def results() -> Iterator[tuple[int, list[cutting.Patch], dict[int, str]]]:
+            while running:
+                yield running[0][0], *running[0][1].result()
+                running.popleft()  # its slot has been copied, and may be filled again
+                running.extend(islice(tasks, 1))
+
+        try:
+            running.extend(islice(tasks, len(self._slots)))
+            done = results()
+            while waiting:
+                yield self._assemble(waiting.popleft(), done)
+        except BrokenProcessPool as error:
+            raise RunError("A loader's process died, perhaps for lack of memory. Try fewer --workers.") from error
+        finally:
+            wait([future for _, future in running if not future.cancel()])
+
+    def _submit(self, requests: Iterable[Request], waiting: deque[Request]) -> Iterator[tuple[int, Future]]:
+        slots = cycle(self._slots)
+        for request in requests:
+            waiting.append(request)
+            rows = zip(request.samples, request.short_sides.tolist(), request.places.tolist(), strict=True)
+            # pathlib would take a tenth of a core here
+            orders = [cutting.Order(os.path.join(self._root, s.path), side, *at) for s, side, at in rows]  # noqa: PTH118
+            for start in range(0, len(orders), _TASK):
+                slot, task = next(slots), orders[start : start + _TASK]
+                yield slot, self._pool.submit(cutting.fill, slot, task, self._as_stored, self._finish)
+
+    def _assemble(self, request: Request, done: Iterator[tuple[int, list[cutting.Patch], dict[int, str]]]) -> Batch:
+        count, filled = len(request.samples), 0
+        patches: list[cutting.Patch] = []
+        failures: dict[int, str] = {}
+        # The copies wait for their own stream alone, so they overlap the steps that the device is still working on.
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            packed = torch.empty(count * self._picture_bytes, dtype=torch.uint8, device=self._device)
+            for slot, written, failed in islice(done, -(-count // _TASK)):
+                size = sum(3 * patch.width * patch.height for patch in written)
+                packed[filled : filled + size].copy_(self._ring[slot : slot + size])
+                failures |= {len(patches) + index: reason for index, reason in failed.items()}
+                patches += written
+                filled += size
+            sizes = np.array([3 * patch.width * patch.height for patch in patches])
+            columns = (
+                sizes.cumsum() - sizes,
+                np.array(patches, np.float32),
+                request.flips,
+                request.shifts.astype(np.float32),
+                np.array([self._numbers[str(sample.label)] for sample in request.samples]),
+                np.array([index not in failures for index in range(count)]),
+            )
+            sent = [torch.from_numpy(column).to(self._device) for column in columns]
+        if self._stream:
+            for tensor in (packed, *sent):
+                tensor.record_stream(torch.cuda.current_stream(self._device))
+        starts, geometry, flips, shifts, labels, readable = sent
+        pixels = packed.view(-1, CROP, CROP, 3) if self._finish else self._resample(packed, starts, *filters(geometry))
+        skipped = {request.samples[index].path: reason for index, reason in failures.items()}
+        return Batch(pixels, flips, shifts, labels, readable, skipped)

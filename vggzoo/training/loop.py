@@ -1,0 +1,188 @@
+"""One stage, from its first step or its checkpoint to its last validation."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from vggzoo.errors import DataError, RunError
+from vggzoo.training.colours import Colours
+from vggzoo.training.learner import Learner, fitting_batch
+from vggzoo.training.loader import Batch
+from vggzoo.training.objective import Classification
+from vggzoo.training.recipe import Stage
+from vggzoo.training.sampling import Sampler
+from vggzoo.training.schedule import Plateau, set_rate
+from vggzoo.training.session import Session, Stopped
+from vggzoo.training.store import Record, RunFolder
+
+_GPU_ROUND = 20  # steps between looks at the loss, since each look leaves the GPU with nothing queued
+_STUCK_STEPS, _STUCK_MARGIN = 100, 0.01
+_MOST_UNREADABLE = 64  # in a row: more means that the disk has gone
+
+
+@dataclass
+class Position:
+    """With the learner's tensors, the whole state: the data's order and every random number follow from the step."""
+
+    step: int = 0
+    validated: int | None = None
+    """The step of the last validation."""
+    scores: dict[str, float] = field(default_factory=dict)
+    plateau: Plateau = field(default_factory=Plateau)
+    records: int = 0
+    stuck: int = 0
+    """For how many steps the loss has been that of guessing."""
+
+
+class Stepper:
+    """Takes a stage's steps, and writes nothing."""
+
+    def __init__(self, session: Session, stage: Stage, model: Any, colours: Colours) -> None:
+        self.session, self.stage, self.at = session, stage, Position()
+        self.length = stage.length(len(session.pictures.train))
+        self.objective = Classification(stage, session.pictures)
+        fitting = session.machine.micro_batch or fitting_batch(model, session.device, session.dtype)
+        self.sampler = Sampler(stage, session.pictures, colours, session.seed, session.ranks, fitting)
+        self.learner = Learner(model, stage, self.objective, session.device, session.dtype, session.ranks)
+
+    def step(self, batches: Iterator[Batch]) -> Tensor:
+        step = self.at.step
+        set_rate(self.learner.optimiser, self.stage, self.length, step, self.at.plateau)
+        torch.manual_seed(self.sampler.dropout_seed(step))
+        self.at.step += 1
+        return self.learner.step(batches, self.sampler.pieces, step, self.sampler.blend(step))
+
+
+class StageLoop(Stepper):
+    """The ranks take each decision together, from values that all of them have gathered."""
+
+    def __init__(self, session: Session, stage: Stage, model: Any, colours: Colours, folder: RunFolder) -> None:
+        super().__init__(session, stage, model, colours)
+        self._folder, self._saved_at = folder, time.monotonic()
+        self._skipped: dict[str, str] = {}
+        self._unreadable_run = 0
+        if saved := folder.load_checkpoint(stage):
+            tensors, position = saved
+            self.learner.restore(tensors)
+            self.at = Position(**position | {"plateau": Plateau(**position["plateau"])})
+        session.ranks.on_first(lambda: folder.rewind(stage, self.at.records))
+
+    def run(self) -> dict[str, float]:
+        """Train to the end, and return the last validation's scores."""
+        at, interval = self.at, self.stage.interval(len(self.session.pictures.train))
+        self.session.listener.began(self.stage, at.step, self.length)
+        while True:
+            if at.validated != at.step and (at.step == self.length or (at.step and at.step % interval == 0)):
+                self._validate()
+            if at.step == self.length or at.plateau.exhausted:
+                return at.scores
+            self._train_until(min(self.length, (at.step // interval + 1) * interval))
+
+    def _train_until(self, end: int) -> None:
+        at, session = self.at, self.session
+        round_steps = _GPU_ROUND if session.device.type == "cuda" else 1
+        with closing(session.loader.batches(self.sampler.training(range(at.step, end)))) as stream:
+            batches = map(self._noted, stream)
+            while at.step < end:
+                began, steps = time.monotonic(), min(end - at.step, round_steps - at.step % round_steps)
+                share = torch.stack([self.step(batches) for _ in range(steps)]).mean().item()
+                due = time.monotonic() - self._saved_at >= session.machine.checkpoint_seconds
+                shares, signal = self._confer((share, due))
+                loss = sum(share for share, _ in shares)
+                if not math.isfinite(loss):
+                    self._diverged()
+                rate, speed = self.learner.optimiser.param_groups[0]["lr"], steps / (time.monotonic() - began)
+                self._record("train", loss=loss, learning_rate=rate, images_per_second=speed * self.stage.batch)
+                self._watch(loss, steps)
+                if signal:
+                    self._stop(signal)
+                if shares[0][1]:
+                    self._save()
+
+    def _validate(self) -> None:
+        at, tallies = self.at, []
+        self.learner.agree()
+        with closing(self.session.loader.batches(self.sampler.validation())) as stream:
+            for batch in map(self._noted, stream):
+                tallies.append(self.learner.tally(batch))
+                if self.session.signal:
+                    break
+        everyones, signal = self._confer([tally.tolist() for tally in tallies])
+        if signal:
+            self._stop(signal)
+        scores = self.objective.scores([tally for own in everyones for tally in own])
+        if not scores["images"]:
+            raise DataError("None of the validation pictures can be read. Put them right, and repeat the command.")
+        if not math.isfinite(scores["loss"]):
+            self._diverged()
+        at.validated, at.scores = at.step, scores
+        if self.stage.schedule == "plateau":
+            at.plateau.observe(self.stage, at.step, scores[self.objective.error])
+        self._record("val", **scores)
+
+    def _noted(self, batch: Batch) -> Batch:
+        self._skipped |= batch.skipped
+        lost = len(batch.skipped) == len(batch.labels)
+        self._unreadable_run = self._unreadable_run + len(batch.labels) if lost else 0
+        if self._unreadable_run >= _MOST_UNREADABLE:
+            path, reason = batch.skipped.popitem()
+            raise DataError(
+                f"{self._unreadable_run} pictures in a row cannot be read, such as {path}: {reason}. "
+                "Put the data right, and repeat the command."
+            )
+        return batch
+
+    def _confer(self, value: Any) -> tuple[list[Any], int]:
+        """Every rank's `value`, and the signal that any has had. New unreadable pictures are reported on the way."""
+        session = self.session
+        values, signals, skipped = zip(*session.ranks.gather((value, session.signal, self._skipped)), strict=True)
+        self._skipped = {}
+        for path, reason in (item for own in skipped for item in own.items()):
+            if path not in session.skipped:
+                session.skipped[path] = reason
+                self._record("skipped", path=path, reason=reason)
+        return list(values), max(signals)
+
+    def _watch(self, loss: float, steps: int) -> None:
+        least, most = self.objective.blind_losses
+        before = self.at.stuck
+        self.at.stuck = before + steps if least * (1 - _STUCK_MARGIN) < loss < most * (1 + _STUCK_MARGIN) else 0
+        if before < _STUCK_STEPS <= self.at.stuck:
+            self.session.listener.remark(
+                f"Warning: for {self.at.stuck} steps the loss has sat at {loss:.3f}, which guessing achieves "
+                f"(ln {len(self.session.pictures.classes)} = {most:.3f}). If it stays there, try init=glorot or "
+                "a lower learning_rate, and check the labels."
+            )
+
+    def _record(self, kind: str, **values: object) -> None:
+        epoch = self.at.step * self.stage.batch / len(self.session.pictures.train)
+        record: Record = {"stage": self.stage.name, "kind": kind, "step": self.at.step, "epoch": round(epoch, 4)}
+        self.at.records += 1
+        if self.session.ranks.rank == 0:
+            self._folder.record(record | values)
+            self.session.listener.recorded(record | values)
+
+    def _save(self) -> None:
+        if not self.learner.is_finite():  # the last step's loss came before its update, and cannot vouch for it
+            self._diverged()
+        self.session.ranks.on_first(
+            lambda: self._folder.save_checkpoint(self.stage, self.learner.state(), asdict(self.at))
+        )
+        self._saved_at = time.monotonic()
+
+    def _stop(self, signal: int) -> NoReturn:
+        self._save()
+        raise Stopped(signal)
+
+    def _diverged(self) -> NoReturn:
+        kept = " The last good checkpoint is kept." if self._folder.checkpoint.is_file() else ""
+        raise RunError(
+            f"The loss is not finite by step {self.at.step} of stage {self.stage.name}.{kept} "
+            f"Try a learning_rate below {self.stage.learning_rate:g}, or a warmup."
+        )

@@ -1,0 +1,93 @@
+"""Which pictures a run learns from, and which judge it. The test split is never opened."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from vggzoo.data.datasets import Dataset, Sample
+from vggzoo.errors import DataError
+
+_HELD_SHARE, _MOST_HELD = 0.1, 50  # of each class; ILSVRC's own validation set has 50
+
+
+@dataclass(frozen=True)
+class Pictures:
+    root: Path
+    classes: tuple[str, ...]
+    train: tuple[Sample, ...]
+    val: tuple[Sample, ...]
+    held_out: bool
+    """Whether `val` was taken from the training pictures, for want of a split of that name."""
+
+    @property
+    def as_stored(self) -> bool:
+        """Published results on ILSVRC's synsets ignore EXIF rotation and colour profiles."""
+        return all(re.fullmatch(r"n\d{8}", name) for name in self.classes)
+
+    def summary(self) -> dict[str, int | str]:
+        """The counts, and a digest of the names and labels that survives a move of the whole folder."""
+        digest = sha256()
+        for sample in chain(self.train, self.val):
+            digest.update(ascii((sample.path, sample.label)).encode())
+        counts = {"classes": len(self.classes), "train": len(self.train), "val": len(self.val)}
+        return {**counts, "digest": digest.hexdigest()[:16]}
+
+
+def choose_pictures(dataset: Dataset, seed: int) -> Pictures:
+    dataset.require_classes()
+    train, val = _labelled(dataset.subset("train", None)), _labelled(dataset.subset("val"))
+    classes = tuple(sorted({str(sample.label) for sample in train}))
+    if len(classes) < 2:
+        raise DataError(f"{dataset.root} has training pictures of {len(classes)} classes. At least two are needed.")
+    if strangers := sorted({str(sample.label) for sample in val} - set(classes)):
+        raise DataError(
+            f'The class "{strangers[0]}" has validation pictures and none for training. Add or remove some.'
+        )
+    first: dict[str, Sample] = {}
+    for sample in chain(train, val):
+        other = first.setdefault(sample.path, sample)
+        if other.label != sample.label:
+            raise DataError(f'{sample.path} is both "{other.label}" and "{sample.label}". Give each picture one class.')
+        if other.split != sample.split:
+            raise DataError(f"{sample.path} is listed in two splits. Keep it in one.")
+    if val:
+        return Pictures(dataset.root, classes, train, val, held_out=False)
+    held = _hold_out(train, seed)
+    if not held:
+        raise DataError(f"{dataset.root} has too few pictures, or groups, to spare any for validation. Add some.")
+    train, val = (tuple(sample for sample in train if (_group(sample) in held) == side) for side in (False, True))
+    return Pictures(dataset.root, classes, train, val, held_out=True)
+
+
+def _labelled(dataset: Dataset) -> tuple[Sample, ...]:
+    """Each picture once, since a list of boxes has a row for each object."""
+    rows = {(sample.path, sample.label, sample.split): sample for sample in dataset.samples if sample.label is not None}
+    return tuple(rows.values())
+
+
+def _group(sample: Sample) -> str:
+    return sample.group or sample.path
+
+
+def _hold_out(samples: Sequence[Sample], seed: int) -> set[str]:
+    """Whole groups that make about a tenth of each class, and leave every class a picture to learn from."""
+    members, sizes = defaultdict(list), defaultdict[str | None, int](int)
+    for sample in samples:
+        members[_group(sample)].append(sample.label)
+        sizes[sample.label] += 1
+    left, groups, held = dict(sizes), list(members), set()
+    wanted = {label: min(_MOST_HELD, max(1, round(size * _HELD_SHARE))) for label, size in sizes.items()}
+    for index in np.random.default_rng(seed).permutation(len(groups)):
+        labels = members[groups[index]]
+        needed = any(sizes[label] - left[label] < wanted[label] for label in labels)
+        if needed and all(left[label] > labels.count(label) for label in set(labels)):
+            held.add(groups[index])
+            for label in labels:
+                left[label] -= 1
+    return held

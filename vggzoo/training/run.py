@@ -1,0 +1,93 @@
+"""A recipe's stages, one after another."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vggzoo.errors import RunError
+from vggzoo.files import exclusive
+from vggzoo.training.colours import Colours
+from vggzoo.training.loop import StageLoop
+from vggzoo.training.pictures import Pictures
+from vggzoo.training.recipe import Recipe, Stage
+from vggzoo.training.session import Listener, Machine, Session, noting_signals, opened
+from vggzoo.training.starts import starting_model
+from vggzoo.training.store import RunFolder
+from vggzoo.weights.folder import read_config, save_folder
+
+
+def train(
+    recipe: Recipe,
+    pictures: Pictures,
+    out: Path,
+    *,
+    seed: int = 0,
+    machine: Machine | None = None,
+    listener: Listener | None = None,
+) -> dict[str, dict[str, float]]:
+    """Run, or resume, a recipe in `out`, which ends as a model folder. Returns each stage's validation scores.
+
+    Under `torchrun` every rank calls it. Raises `Stopped` after saving its place on SIGTERM or Ctrl-C.
+    """
+    folder = RunFolder(out, recipe)
+    with ExitStack() as held:
+        session = held.enter_context(opened(recipe, pictures, seed, machine or Machine(), listener or Listener()))
+        ranks = session.ranks
+        ranks.on_first(lambda: held.enter_context(exclusive(out)))
+        colours = ranks.on_first(lambda: folder.claim(pictures, seed))
+        if ranks.size > 1:
+            _check_ranks_agree(session, recipe, folder)
+        held.enter_context(noting_signals(session))
+        previous = None
+        for stage in recipe.stages:
+            if ranks.on_first(partial(folder.is_finished, stage)):
+                session.listener.remark(f"Stage {stage.name} is already finished.")
+            else:
+                _run_stage(session, recipe, stage, colours, folder, previous)
+            previous = folder.model(stage)
+        ranks.on_first(lambda: folder.checkpoint.unlink(missing_ok=True))
+        return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in recipe.stages}
+
+
+def _check_ranks_agree(session: Session, recipe: Recipe, folder: RunFolder) -> None:
+    views = session.ranks.gather(
+        (folder.description.is_file(), recipe.stages, session.seed, session.pictures.summary())
+    )
+    if any(view != views[0] for view in views):
+        raise RunError(f"Every rank needs the same command and data, and {folder.path} on a disk that they share.")
+
+
+def _run_stage(
+    session: Session, recipe: Recipe, stage: Stage, colours: Colours, folder: RunFolder, previous: Path | None
+) -> None:
+    model = starting_model(stage, session.pictures.classes, colours, previous, session.seed)
+    loop = StageLoop(session, stage, model, colours, folder)
+    scores = loop.run()
+    settings = model.pretrained_cfg
+
+    def save() -> None:
+        save_folder(
+            loop.learner.result,
+            folder.model(stage),
+            origin=_origin(recipe, stage, session.pictures, settings),
+            licence=settings.get("license") or "unknown",
+            class_names=session.pictures.classes,
+            interpolation="bilinear",
+            short_side=stage.test_side,
+            recipe={**asdict(recipe), "seed": session.seed, "data": session.pictures.summary()},
+            metrics=scores | {"steps": loop.at.step},
+        )
+        folder.checkpoint.unlink(missing_ok=True)
+
+    session.ranks.on_first(save)
+
+
+def _origin(recipe: Recipe, stage: Stage, pictures: Pictures, inherited: dict[str, Any]) -> str:
+    if stage.start in ("previous", "shallower"):
+        return str(inherited["description"])
+    work = f'Trained by the vggzoo recipe "{recipe.name}" on {len(pictures.train):,} pictures'
+    if stage.start == "random":
+        return f"{work}, from random weights"
+    return f"{work}, from earlier weights ({inherited.get('description') or stage.model})"
