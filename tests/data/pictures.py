@@ -67,3 +67,14 @@ def tree(root, *paths):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(file.getvalue())
     return root
+
+
+def write_xml(path, size, *objects):
+    """VOC's format. An object is its name, four corners and, perhaps, 1 for difficult."""
+    template = (
+        "<object><name>{}</name><part><name>head</name><bndbox><xmin>7</xmin></bndbox></part><bndbox>"
+        "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox><difficult>{}</difficult></object>"
+    )
+    sides = "<size><width>{}</width><height>{}</height></size>".format(*size) if size else ""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"<annotation>{sides}{''.join(template.format(*one, 0) for one in objects)}</annotation>", "utf-8")

@@ -66,4 +66,5 @@ def _samples(root: Path, folder: Path, split: Split | None, boxes: bool) -> Iter
             stem = name.rpartition(".")[0]
             label = inside[0] if inside else truth.synset(stem)
             found = truth.boxes(stem, label, root / (prefix + name)) if boxes and label else []
-            yield from (Sample(prefix + name, label, split, box=box) for box in found or [None])
+            objects = [Sample(prefix + name, label, split, box=box) for box in found]
+            yield from objects or [Sample(prefix + name, label, split)]

@@ -17,6 +17,7 @@ __all__ = [
     "read_image",
     "read_scaled",
     "scaled_size",
+    "size_as_read",
     "stored_form",
     "upright_size",
 ]
@@ -38,6 +39,10 @@ def upright_size(source: Source) -> tuple[int, int]:
     """The width and height of `read_image(source)`, from the header where the format allows."""
     size, orientation = stored_form(source)
     return orientation.size(size)
+
+
+def size_as_read(source: Source, as_stored: bool) -> tuple[int, int]:
+    return stored_form(source)[0] if as_stored else upright_size(source)
 
 
 def stored_form(source: Source) -> tuple[tuple[int, int], Orientation]:

@@ -1,24 +1,21 @@
 """Which class each of a net's outputs stands for."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
-from timm.data import ImageNetInfo
-
+from vggzoo.data.samples import SYNSET
 from vggzoo.errors import DataError, WeightsError, did_you_mean
+from vggzoo.weights.imagenet import imagenet_classes
 
 BOX_OUTPUTS = ("centre x", "centre y", "width", "height")
 """What a box regressor's outputs are called, where a classifier's are named for classes."""
-
-_imagenet = cache(ImageNetInfo)
 
 
 def labels_of(config: Mapping[str, Any], outputs: int) -> list[str] | None:
     """The labels that a model's `pretrained_cfg` names. A thousand outputs without any are ImageNet's synsets."""
     names = list(config.get("label_names") or ())
-    if outputs == 1000 and names in ([], _imagenet().label_descriptions()):
-        return list(_imagenet().label_names())
+    if outputs == 1000 and names in ([], list(imagenet_classes().values())):
+        return list(imagenet_classes())
     return names or None
 
 
@@ -27,15 +24,12 @@ def is_regressor(labels: Sequence[str] | None) -> bool:
 
 
 def is_ilsvrc(labels: Sequence[str]) -> bool:
-    return set(labels) == set(_imagenet().label_names())
+    return len(labels) == 1000 and set(labels) == set(imagenet_classes())
 
 
 def spelt_out(label: str) -> str:
     """A synset's words, or any other label as it is."""
-    try:
-        return _imagenet().label_name_to_description(label)
-    except KeyError:
-        return label
+    return imagenet_classes().get(label, label) if SYNSET.fullmatch(label) else label
 
 
 def outputs_for(classes: Sequence[str], labels: Sequence[str] | None, model: str) -> dict[str, int]:

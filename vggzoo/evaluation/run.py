@@ -83,7 +83,8 @@ class Evaluation:
         """Each view's file, the pictures that every view could read, and why each of the others was skipped."""
         (self.out / "views").mkdir(exist_ok=True)
         kept: list[_Kept] = []
-        rows, contents, skipped = np.arange(len(items)), None, {}
+        skipped: dict[int, str] = {}
+        rows, contents = np.arange(len(items)), None
         for view in fusion.views:
             file, left = self.out / "views" / _file_name(view), [items[row] for row in rows]
             shown = _part_of(progress, len(kept), len(fusion.views))

@@ -18,7 +18,7 @@ def write_report(path: Path, results: dict[str, Any]) -> None:
     """`results` is the content of `results.json`. Thumbnails come from the pictures where they lie."""
     root = Path(results["data"])
     values = {"run": results, "name": root.name, "summary": _summary(results), "figures": list(_figures(results))}
-    write_page(path, "evaluation.html", **values, thumbnail=lambda picture: thumbnail(root / picture))
+    write_page(path, "evaluation.html", **values, thumbnail=lambda picture: thumbnail(root / picture, 200))
 
 
 def _summary(results: dict[str, Any]) -> str:

@@ -14,13 +14,13 @@ _MOST_CELLS = 1024
 _RIGHT, _WRONG = (47, 111, 222), (217, 72, 15)
 
 
-def thumbnail(file: Path) -> str:
+def thumbnail(file: Path, short_side: int = _THUMBNAIL) -> str:
     """Empty for a picture that has gone since it was described."""
     try:
-        image = Image.fromarray(read_scaled(file, [_THUMBNAIL], draft=True)[0])
+        image = Image.fromarray(read_scaled(file, [short_side], draft=True)[0])
     except UnreadableImage:
         return ""
-    image.thumbnail((2 * _THUMBNAIL, 2 * _THUMBNAIL))
+    image.thumbnail((2 * short_side, 2 * short_side))
     return _data_url(image, "jpeg")
 
 

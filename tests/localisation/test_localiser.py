@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests import plain
+from tests.data.pictures import STORE, exif, save
+from tests.evaluation import plainly
+from tests.localisation import runs
+from vggzoo.localisation.localiser import Localiser
+
+IMAGE = Image.fromarray(plain.noise(100, 163))
+
+
+def window_boxes(regressor, pixels, top, left):
+    """One window's box for each class, in the original's pixels."""
+    across, down = IMAGE.width / pixels.shape[1], IMAGE.height / pixels.shape[0]
+    for x, y, width, height in np.resize(regressor, (3, 4)) * 56 + 112:
+        width, height = max(width, 1), max(height, 1)
+        box = (left + x - width / 2) * across, (top + y - height / 2) * down
+        box += (left + x + width / 2) * across, (top + y + height / 2) * down
+        yield np.clip(box, 0, IMAGE.size * 2)
+
+
+@pytest.mark.parametrize("per_class", [True, False])
+def test_the_simple_protocol_is_the_regressor_on_the_central_crop(tmp_path, per_class):
+    classifier, regressor = runs.made_up(tmp_path, per_class)
+    [found] = Localiser([tmp_path], "single-crop", precision="fp32")([IMAGE])
+    pixels = np.asarray(plain.rescaled(IMAGE, 256))  # 417 wide
+    outputs = plainly.fc8_map(regressor, pixels[16:240, 96:320]).numpy()
+    np.testing.assert_allclose(list(found.central.values()), list(window_boxes(outputs, pixels, 16, 96)), atol=0.01)
+    probabilities = dict(zip(runs.CLASSES, plainly.single_crop(classifier, IMAGE, 256), strict=True))
+    assert {label: score for label, score, _ in found.guesses} == pytest.approx(probabilities, abs=1e-4)
+    assert all(np.array_equal(box, found.central[label]) for label, _, box in found.guesses)
+
+
+def test_the_dense_protocol_merges_the_union_of_nets_and_scales_and_ranks_by_the_classifiers(tmp_path):
+    pairs = [runs.made_up(tmp_path / "a"), runs.made_up(tmp_path / "b", per_class=False, seed=1)]
+    [found] = Localiser([tmp_path / "a", tmp_path / "b"], "dense", [224, 256], precision="fp32")([IMAGE])
+
+    boxes, beliefs, probabilities = [], [], []
+    for classifier, regressor in pairs:
+        for scale in (224, 256):
+            pixels = np.asarray(plain.rescaled(IMAGE, scale))
+            outputs, scores = (
+                plainly.fc8_map(regressor, pixels).numpy(),
+                plainly.fc8_map(classifier, pixels).softmax(-1),
+            )
+            for row, column in np.ndindex(outputs.shape[:2]):
+                boxes.append(list(window_boxes(outputs[row, column], pixels, 32 * row, 32 * column)))
+                beliefs.append(scores[row, column].numpy() / scores[..., 0].numel())
+            probabilities.append(plainly.dense(classifier, IMAGE, scale))
+    boxes, shares = np.array(boxes), np.array(beliefs) / np.sum(beliefs, axis=0) * np.mean(probabilities, axis=0)
+    expected = [
+        (score, label, box)
+        for index, label in enumerate(runs.CLASSES)
+        for box, score in runs.merged(boxes[:, index].tolist(), shares[:, index])
+    ]
+    assert 5 < len(expected) < boxes[..., 0].size
+    for guess, (score, label, box) in zip(found.guesses, sorted(expected, reverse=True)[:5], strict=True):
+        assert (guess.label, guess.score) == (label, pytest.approx(score, abs=1e-4))
+        np.testing.assert_allclose(guess.box, box, atol=0.01)
+
+
+def test_a_rotated_photo_gives_the_boxes_of_the_upright_one(tmp_path):
+    runs.made_up(tmp_path)
+    files = [save(tmp_path / f"{tag}.png", STORE[tag](np.asarray(IMAGE)).copy(), exif=exif(tag)) for tag in STORE]
+    upright, *turned = Localiser([tmp_path], precision="fp32").rows(files)
+    assert tuple(upright[:2]) == IMAGE.size
+    np.testing.assert_allclose(turned, [upright] * 7, atol=1e-3)
+    [stored] = Localiser([tmp_path], as_stored=True)([tmp_path / "6.png"])
+    assert stored.size == IMAGE.size[::-1]

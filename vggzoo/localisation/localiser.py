@@ -1,0 +1,166 @@
+"""From pictures to classes with boxes, by the simple protocol or the dense one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vggzoo.data.images import Source, UnreadableImage, scaled_size, size_as_read
+from vggzoo.engine.net import Net
+from vggzoo.errors import RunError, SettingError
+from vggzoo.evaluation.classes import labels_of
+from vggzoo.evaluation.fusion import Fusion
+from vggzoo.evaluation.views import View, crop_starts, softmax
+from vggzoo.localisation import boxes
+from vggzoo.localisation.merging import CLOSE, merge
+from vggzoo.localisation.trained import FORMAT, Trained, output_names
+from vggzoo.weights.record import CROP
+
+VIEWS = ("single-crop", "dense")
+GUESSES = 5
+"""As many as ILSVRC's rule allows."""
+_STRIDE = 32  # of five poolings: the pixels from one position of a dense map to the next
+
+
+class Guess(NamedTuple):
+    label: str
+    score: float
+    box: np.ndarray
+    """(x0, y0, x1, y1): edges between the pixels of the original picture."""
+
+
+@dataclass(frozen=True)
+class Found:
+    size: tuple[int, int]
+    guesses: list[Guess]
+    """Best first."""
+    central: dict[str, np.ndarray]
+    """By the simple protocol, the box of every class. Empty by the dense one."""
+
+
+class _Look(NamedTuple):
+    """What one run sees of a picture at one scale."""
+
+    probabilities: np.ndarray
+    """(classes,), as section 3.2 has them."""
+    by_window: np.ndarray
+    """(windows, classes): each window's own probabilities."""
+    outputs: np.ndarray
+    """(windows, classes, 4): the regressor's."""
+    corners: np.ndarray
+    """(windows, 2): where each window begins in the rescaled picture."""
+    steps: np.ndarray
+    """(2,): the original's pixels to one of the rescaled picture's."""
+
+    def boxes(self, classes: Sequence[int] | np.ndarray) -> np.ndarray:
+        """(windows, classes, 4) in the original's pixels."""
+        return (boxes.decode(self.outputs[:, classes]) + np.tile(self.corners, 2)[:, None]) * np.tile(self.steps, 2)
+
+
+class Localiser:
+    """The regressors and classifiers of one or more runs of the `localise` recipe, at one or more scales."""
+
+    def __init__(
+        self,
+        runs: Sequence[str | Path],
+        views: str = "dense",
+        scales: Sequence[int] | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+        as_stored: bool = False,
+    ) -> None:
+        if views not in VIEWS:
+            raise SettingError(f'For localisation the views must be single-crop or dense, not "{views}".')
+        if scales and min(scales) < CROP:
+            raise SettingError(
+                f"A window of {CROP} pixels does not fit a short side of {min(scales)}. Raise the scale."
+            )
+        self.simple, self.as_stored = views == "single-crop", as_stored
+        self.trained = [Trained.load(Path(run)) for run in runs]
+        classifiers = [f"local-dir:{Path(run, one.classifier)}" for run, one in zip(runs, self.trained, strict=True)]
+        fusion = Fusion(classifiers, views, scales, device, precision, as_stored)
+        self.labels = fusion.labels or []
+        self.regressors = [Net(f"local-dir:{run}", "fc8", device, precision, as_stored) for run in runs]
+        self.nets = [*self.regressors, *fusion.nets]
+        self._pairs: list[tuple[View, View]] = []
+        for regressor, classifier in zip(self.regressors, fusion.nets, strict=True):
+            names = labels_of(regressor.config, regressor.engine.channels)
+            if names not in (output_names(self.labels, True), output_names(self.labels, False)):
+                raise RunError(f"{regressor.name} is no regressor for the classes of {classifier.name}. Train again.")
+            for scale in scales or [regressor.short_side]:
+                self._pairs.append((View(classifier, views, scale), View(regressor, views, scale)))
+        self.scales = list(dict.fromkeys(view.short_side for view, _ in self._pairs))
+
+    def __call__(self, sources: Sequence[Source]) -> Iterator[Found | UnreadableImage]:
+        for row in self.rows(sources):
+            yield row if isinstance(row, UnreadableImage) else self.found(row)
+
+    def record(self) -> dict[str, Any]:
+        """Everything that a row depends on, apart from the picture."""
+        return {"format": FORMAT, "close": CLOSE, "views": [view.record() for pair in self._pairs for view in pair]}
+
+    @property
+    def width(self) -> int:
+        return 2 + 6 * GUESSES + 4 * len(self.labels) * self.simple
+
+    def rows(self, sources: Sequence[Source]) -> Iterator[np.ndarray | UnreadableImage]:
+        """A `Found` as `width` numbers: the size, each guess's class, score and box, and any central boxes."""
+        streams = [
+            view.outputs(sources, flip=flip, pooled=False)
+            for pair in self._pairs
+            for view, flip in zip(pair, (not self.simple, False), strict=True)
+        ]
+        for source, *maps in zip(sources, *streams, strict=True):
+            if errors := [one for one in maps if isinstance(one, UnreadableImage)]:
+                yield errors[0]
+                continue
+            size = size_as_read(source, self.as_stored)
+            pairs = zip(self._pairs, maps[::2], maps[1::2], strict=True)
+            looks = [
+                self._look(size, view.short_side, logits[0], outputs[0, 0]) for (view, _), logits, outputs in pairs
+            ]
+            yield np.concatenate([size, *self._answers(looks, size)], axis=None)
+
+    def found(self, row: np.ndarray) -> Found:
+        size, guesses, central = np.split(np.array(row, float), [2, 2 + 6 * GUESSES])
+        return Found(
+            (int(size[0]), int(size[1])),
+            [Guess(self.labels[int(one[0])], float(one[1]), one[2:]) for one in guesses.reshape(-1, 6) if one[0] >= 0],
+            dict(zip(self.labels, central.reshape(-1, 4), strict=False)),
+        )
+
+    def _look(self, size: tuple[int, int], short_side: int, logits: np.ndarray, outputs: np.ndarray) -> _Look:
+        """`logits` are (flips, height, width, classes), and `outputs` (height, width, 4 or 4 × classes)."""
+        scaled, (height, width), classes = scaled_size(size, short_side), outputs.shape[:2], len(self.labels)
+        if self.simple:
+            lefts, tops = (crop_starts("single-crop", length - CROP) for length in scaled)
+        else:
+            lefts, tops = _STRIDE * np.arange(width), _STRIDE * np.arange(height)
+        return _Look(
+            probabilities=softmax(logits.mean(axis=(1, 2))).mean(axis=0),
+            by_window=softmax(logits[0].reshape(-1, classes).astype(float)),
+            outputs=np.broadcast_to(outputs.reshape(height * width, -1, 4), (height * width, classes, 4)),
+            corners=np.stack(np.meshgrid(lefts, tops), axis=-1).reshape(-1, 2),
+            steps=np.divide(size, scaled),
+        )
+
+    def _answers(self, looks: list[_Look], size: tuple[int, int]) -> list[np.ndarray]:
+        """A class's probability is shared among its merged boxes, as their windows believe in the class."""
+        probabilities = np.mean([look.probabilities for look in looks], axis=0)
+        likeliest, central = np.argsort(-probabilities, kind="stable")[:GUESSES], []
+        if self.simple:
+            every = np.concatenate([look.boxes(np.arange(len(self.labels))) for look in looks])
+            central = [boxes.clipped(every, size).mean(axis=0)]
+            candidates, beliefs = central[0][None, likeliest], np.ones((1, len(likeliest)))
+        else:
+            candidates = boxes.clipped(np.concatenate([look.boxes(likeliest) for look in looks]), size)
+            beliefs = np.concatenate([look.by_window[:, likeliest] / len(look.by_window) for look in looks]) + 1e-300
+        guesses = [
+            (output, probabilities[output] * belief / beliefs[:, place].sum(), *box)
+            for place, output in enumerate(likeliest)
+            for box, belief in zip(*merge(candidates[:, place], beliefs[:, place]), strict=True)
+        ]
+        guesses.sort(key=lambda guess: -guess[1])
+        return [np.array([*guesses, *[(-1,) * 6] * GUESSES][:GUESSES]), *central]

@@ -1,0 +1,165 @@
+"""`vggzoo localise`: from pictures, or from DATA with boxes, to a run's folder."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vggzoo.data.datasets import NoBoxes, find_images
+from vggzoo.data.images import UnreadableImage
+from vggzoo.engine.ranks import is_leader, joined
+from vggzoo.engine.streams import workers
+from vggzoo.errors import DataError, SettingError
+from vggzoo.evaluation.classes import is_ilsvrc, outputs_for, spelt_out
+from vggzoo.evaluation.scoring import pictures_to_score
+from vggzoo.files import replacing
+from vggzoo.localisation import scoring
+from vggzoo.localisation.boxes import in_pixels
+from vggzoo.localisation.drawing import ANSWER, TRUE, Mark, drawn
+from vggzoo.localisation.localiser import Found, Localiser
+from vggzoo.localisation.scoring import Truth
+from vggzoo.runs.filling import Item, Progress, assist, fill
+from vggzoo.runs.folder import claimed, write_lines, write_results
+
+Line = dict[str, Any]
+
+_SHOWN = 48  # pictures on the page, and all that are drawn of a labelled set
+_WORTH_DRAWING = 0.25  # of the best guess's score
+
+
+@dataclass(frozen=True)
+class _Pictures:
+    root: Path
+    truths: dict[str, Truth]
+    """By each picture's path. A plain picture's is empty."""
+    as_stored: bool = False
+    split: str | None = None
+    remarks: Sequence[str] = ()
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted({label for truth in self.truths.values() for label in truth})
+
+
+@dataclass(frozen=True)
+class Localisation:
+    sources: Sequence[Path]
+    runs: Sequence[Path]
+    out: Path
+    views: str = "dense"
+    scales: Sequence[int] | None = None
+    split: str | None = None
+    strict: bool = False
+    device: str = "auto"
+    precision: str = "auto"
+    command: str = ""
+    """How the user asked for this, for the record."""
+
+    def run(self, progress: Progress, report: Callable[[dict[str, Any], list[Line]], None]) -> None:
+        """Write the folder, and hand `report` the content of `results.json` and `boxes.jsonl` while it is held."""
+        with joined():
+            pictures = self._pictures()
+            localiser = Localiser(self.runs, self.views, self.scales, self.device, self.precision, pictures.as_stored)
+            outputs_for(pictures.classes, localiser.labels, str(self.runs[0]))
+
+            def work(items: Sequence[Item]) -> Iterator[np.ndarray | UnreadableImage]:
+                return localiser.rows([item.file for item in items])
+
+            if not is_leader():
+                assist(localiser.record(), work)
+                return
+            with claimed(self.out, "localise"):
+                paths, file = list(pictures.truths), self.out / "rows.npy"
+                items = [Item(pictures.root / path) for path in paths]
+                filled = fill(file, localiser.width, localiser.record(), work, items, self.strict, progress)
+                kept = {paths[index]: row for index, row in zip(filled.kept, np.load(file, mmap_mode="r"), strict=True)}
+                drawings = self._draw(pictures, localiser, kept)
+                lines = [_line(path, localiser.found(row), pictures, drawings.get(path)) for path, row in kept.items()]
+                write_lines(self.out / "boxes.jsonl", lines)
+                results = {
+                    "command": self.command,
+                    "data": str(pictures.root.resolve()),
+                    "split": pictures.split,
+                    "pictures": len(kept),
+                    "computed": filled.computed,
+                    "skipped": [{"path": paths[index], "reason": reason} for index, reason in filled.skipped.items()],
+                    "settings": {"runs": list(map(str, self.runs)), "views": self.views, "scales": localiser.scales},
+                    "weights": [net.record() for net in localiser.nets],
+                    "shown": [line for line in lines if line["drawn"]][:_SHOWN],
+                    **self._findings(pictures, localiser, kept),
+                }
+                report(write_results(self.out, "localise", results), lines)
+
+    def _pictures(self) -> _Pictures:
+        """One DATA with boxes is scored. Anything else is only pictures."""
+        out = self.out.resolve()
+        if inside := [source for source in self.sources if source.resolve().is_relative_to(out)]:
+            raise SettingError(f"{inside[0]} lies in the folder that is to be written. Choose another --out.")
+        if len(self.sources) == 1:
+            with suppress(*() if self.split else (NoBoxes,)):
+                dataset, remarks = pictures_to_score(self.sources[0], self.split, boxes=True)
+                split = dataset.samples[0].split
+                return _Pictures(dataset.root, scoring.truths_of(dataset), dataset.as_stored, split, remarks)
+        elif self.split:
+            raise SettingError("--split chooses among the rows of one DATA. Give one, or leave it out.")
+        files = [file for file in find_images(self.sources) if not file.resolve().is_relative_to(out)]
+        if not files:
+            raise DataError(f"The only pictures given lie in {self.out}, which is to be written. Choose another --out.")
+        return _Pictures(Path(), {str(file): {} for file in files})
+
+    def _findings(self, pictures: _Pictures, localiser: Localiser, kept: dict[str, np.ndarray]) -> dict[str, Any]:
+        if not pictures.classes:
+            return {"metrics": {}, "paper": None, "remarks": []}
+        pairs = ((localiser.found(row), pictures.truths[path]) for path, row in kept.items())
+        paper = scoring.PAPER[self.views] if is_ilsvrc(localiser.labels) else None
+        remarks = [*pictures.remarks, *["These weights are not the paper's."] * bool(paper)]
+        return scoring.errors(pairs, localiser.trained[0].mean_boxes) | {"paper": paper, "remarks": remarks}
+
+    def _draw(self, pictures: _Pictures, localiser: Localiser, kept: dict[str, np.ndarray]) -> dict[str, str]:
+        """Every plain picture, or evenly spaced ones of a labelled set. Returns where each is in the folder."""
+        paths = list(kept)[:: -(-len(kept) // _SHOWN) if pictures.classes else 1]
+        digits = len(str(len(paths)))
+        names = {path: f"pictures/{at:0{digits}}-{Path(path).stem[:50]}.jpg" for at, path in enumerate(paths, start=1)}
+
+        def draw(path: str) -> None:
+            marks = _marks(localiser.found(kept[path]), pictures.truths[path])
+            with replacing(self.out / names[path]) as draft:
+                drawn(pictures.root / path, marks, pictures.as_stored).save(draft, quality=90)
+
+        shutil.rmtree(self.out / "pictures", ignore_errors=True)
+        (self.out / "pictures").mkdir(exist_ok=True)
+        with workers(4) as pool:
+            list(pool.map(draw, paths))
+        return names
+
+
+def _marks(found: Found, truth: Truth) -> Iterator[Mark]:
+    def short(label: str) -> str:
+        return spelt_out(label).partition(", ")[0]
+
+    yield from (Mark(box, TRUE) for boxes in truth.values() for box in boxes)
+    if truth and found.central:
+        yield from (Mark(tuple(found.central[label]), ANSWER, short(label)) for label in truth)
+        return
+    for label, score, box in reversed(found.guesses):
+        if score >= _WORTH_DRAWING * found.guesses[0].score:
+            yield Mark(tuple(box), ANSWER, f"{short(label)} {score:.0%}")
+
+
+def _line(path: str, found: Found, pictures: _Pictures, drawing: str | None) -> Line:
+    line = {
+        "path": path,
+        "labels": [spelt_out(guess.label) for guess in found.guesses],
+        "scores": [guess.score for guess in found.guesses],
+        "boxes": [in_pixels(guess.box) for guess in found.guesses],
+        "drawn": drawing,
+    }
+    hits = {
+        spelt_out(label): scoring.is_hit(scoring.answers_for(found, label), boxes)
+        for label, boxes in pictures.truths[path].items()
+    }
+    return line | ({"found": hits} if hits else {})
