@@ -13,6 +13,7 @@ from tests import plain
 from vggzoo.data.images import UnreadableImage, read_image
 from vggzoo.engine import building
 from vggzoo.engine.building import build_engine
+from vggzoo.engine.readers import in_processes, in_threads
 from vggzoo.errors import SettingError
 from vggzoo.models.names import layers_through
 
@@ -86,6 +87,20 @@ def test_results_keep_their_order_around_unreadable_items(engine_for):
     assert all(len(results[index]) == index % 3 for index in views if index % 7)
     for index in (1, 74, 149):
         np.testing.assert_allclose(results[index], outputs(engine, views[index], flip=False), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_reading_in_processes_gives_what_threads_give():
+    def read(index):
+        views = [plain.noise(40, 40 + index, seed)[:, 3:] for seed in range(index % 3)]
+        return [read_image("missing.png")] if index % 7 == 0 or 8 <= index < 16 else views
+
+    for forked, threaded in zip(in_processes(read, range(30)), in_threads(read, range(30)), strict=True):
+        if isinstance(threaded, UnreadableImage):
+            assert (type(forked), forked.reason) == (UnreadableImage, threaded.reason)
+        else:
+            np.testing.assert_equal(forked, threaded)
 
 
 def test_the_model_is_left_as_it_was(engine_for):

@@ -1,6 +1,6 @@
 """The engine as its callers see it: items in, a layer's outputs out, with the reading done on the side."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, tee
 from typing import Protocol, TypeVar
@@ -8,13 +8,10 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from vggzoo.data.images import UnreadableImage
-from vggzoo.engine.streams import run_ahead, workers
-from vggzoo.errors import SettingError
-from vggzoo.machine import thread_count
+from vggzoo.engine.readers import Read, Views, read_ahead
+from vggzoo.errors import SettingError, VggzooError
 
 T = TypeVar("T")
-
-_MOST_READERS = 16  # more threads only queue for the interpreter's lock
 
 
 class Backend(Protocol):
@@ -38,32 +35,30 @@ class Engine:
     ceil_pooling: bool
 
     def run(
-        self, items: Iterable[T], read: Callable[[T], Sequence[np.ndarray]], *, flip: bool, pooled: bool = True
+        self, items: Iterable[T], read: Read[T], *, flip: bool, pooled: bool = True
     ) -> Iterator[list[np.ndarray] | UnreadableImage]:
         """For each item in order, the layer's output on each of its views, or the reason why it could not be read.
 
-        `read` gives an item's views as uint8 RGB of shape (height, width, 3), and runs in threads beside the net.
+        `read` gives an item's views as uint8 RGB of shape (height, width, 3), and may run in another process.
         An output is float32 of shape (2, channels) with `flip`, the mirror image second, and (1, channels) without.
         Unless `pooled`, it keeps its positions: (1 or 2, height, width, channels).
         """
 
-        def attempt(item: T) -> tuple[Iterator[np.ndarray], int | UnreadableImage]:
-            try:
-                views = read(item)
-            except UnreadableImage as error:
-                return iter(()), error.with_traceback(None)
-            if any(min(view.shape[:2]) < self.least_side for view in views):
-                raise SettingError(
-                    f"This net needs a short side of at least {self.least_side} pixels. Raise the scale."
-                )
-            return iter(views), len(views)  # a spent iterator lets go of the pixels
+        readings = map(self._checked, read_ahead(read, items, for_gpu=self.device == "cuda"))
+        for_net, for_caller = tee(readings)
+        outputs = self.backend.run(chain.from_iterable(views for views, _ in for_net), flip, pooled)
+        for _, count in for_caller:
+            yield count if isinstance(count, UnreadableImage) else list(islice(outputs, count))
 
-        readers = min(thread_count(), _MOST_READERS)
-        with workers(readers) as pool:
-            for_net, for_caller = tee(run_ahead(pool, attempt, items, ahead=4 * readers))
-            outputs = self.backend.run(chain.from_iterable(views for views, _ in for_net), flip, pooled)
-            for _, count in for_caller:
-                yield count if isinstance(count, UnreadableImage) else list(islice(outputs, count))
+    def _checked(self, views: Views) -> tuple[Iterator[np.ndarray], int | UnreadableImage]:
+        """The views and their number. A spent iterator lets go of the pixels, which `tee` would otherwise keep."""
+        if isinstance(views, UnreadableImage):
+            return iter(()), views
+        if isinstance(views, VggzooError):
+            raise views
+        if any(min(view.shape[:2]) < self.least_side for view in views):
+            raise SettingError(f"This net needs a short side of at least {self.least_side} pixels. Raise the scale.")
+        return iter(views), len(views)
 
 
 def kernel_precision(precision: str) -> str | None:

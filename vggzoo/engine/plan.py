@@ -32,7 +32,7 @@ class Convolution:
             return x.relu_() if self.relu else x
         convolve = convolve_and_rectify if self.relu else torch.conv2d
         x = convolve(x, self.weight, self.bias, padding=self.padding)
-        return _pool(x) if self.pool else x
+        return torch.max_pool2d(x, 2) if self.pool else x
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Convolution":
         weight = self.weight.to(device).to(dtype, memory_format=torch.channels_last)
@@ -112,13 +112,6 @@ def length_after(step: Step, length: int) -> int:
     if isinstance(step, Stretch):
         return step.side if step.shrink else max(length, step.side)
     return length
-
-
-def _pool(x: Tensor) -> Tensor:
-    """`max_pool2d` without the indices that it computes even when nobody wants them."""
-    height, width = (length // 2 * 2 for length in x.shape[-2:])
-    x = torch.maximum(x[:, :, 0:height:2], x[:, :, 1:height:2])
-    return torch.maximum(x[..., 0:width:2], x[..., 1:width:2])
 
 
 def _convolution(layer: nn.Conv2d | nn.Linear) -> Convolution:

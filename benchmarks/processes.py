@@ -1,0 +1,82 @@
+"""The rows that measure whole processes, with warm caches: their time from start to end, or their peak memory."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.race import OURS, PLAIN
+from benchmarks.races import Bench
+
+VGGZOO = (sys.executable, "-m", "vggzoo")
+SCRIPT = (sys.executable, Path(__file__).with_name("plain_script.py"))
+
+# A child's peak starts at its parent's, so a small process stands between.
+_PEAK = "import resource as r, subprocess as s, sys; s.check_call(sys.argv[1:], stdout=s.DEVNULL); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"  # noqa: E501
+
+
+def milliseconds(command: Sequence[object], environment: dict[str, str]) -> float:
+    start = time.perf_counter()
+    subprocess.run(list(map(str, command)), env=environment, check=True, capture_output=True)
+    return 1000 * (time.perf_counter() - start)
+
+
+def megabytes(command: Sequence[object], environment: dict[str, str]) -> float:
+    watched = [sys.executable, "-c", _PEAK, *map(str, command)]
+    peak = int(subprocess.run(watched, env=environment, check=True, capture_output=True).stdout)
+    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+@dataclass(frozen=True)
+class Duel:
+    title: str
+    target: float
+    commands: dict[str, Sequence[object]]
+    memory: bool = False
+    out: Path | None = None
+
+    def run(self, rounds: int) -> dict[str, object]:
+        def measure(name: str) -> float:
+            if self.out:
+                shutil.rmtree(self.out, ignore_errors=True)
+            # The peer pays neither for our start-up file nor for asking the Hub.
+            theirs = {} if name == OURS else {"VGGZOO_NO_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+            return (megabytes if self.memory else milliseconds)(self.commands[name], os.environ | theirs)
+
+        measure(OURS)
+        measured = [{name: measure(name) for name in self.commands} for _ in range(1 if self.memory else rounds)]
+        medians = {name: statistics.median(one[name] for one in measured) for name in self.commands}
+        return {"title": self.title, "target": self.target, "unit": "MB" if self.memory else "ms", "medians": medians}
+
+
+def predict(bench: Bench) -> Duel:
+    [photo] = bench.some(1)
+    commands = {PLAIN: [*SCRIPT, "predict", 256, photo], OURS: [*VGGZOO, "predict", photo, "--device", "cpu"]}
+    return Duel("`predict`, one photo, whole process", 2, commands)
+
+
+def show_help(bench: Bench) -> Duel:
+    return Duel("`--help`", 10, {"`import timm`": [sys.executable, "-c", "import timm"], OURS: [*VGGZOO, "--help"]})
+
+
+def memory(bench: Bench, short_side: int, count: int) -> Duel:
+    folder, out = bench.scratch / f"memory{short_side}", bench.scratch / "run"
+    folder.mkdir()
+    files = [shutil.copy(photo, folder) for photo in bench.some(count)]
+    ours = [*VGGZOO, "extract", folder, "--scales", short_side, "--out", out, "--device", "cpu"]
+    commands = {PLAIN: [*SCRIPT, "extract", short_side, *files], OURS: ours}
+    return Duel(f"peak memory of `extract`, Q={short_side}", 1, commands, memory=True, out=out)
+
+
+ROWS: dict[str, Callable[[Bench], Duel]] = {
+    "predict": predict,
+    "help": show_help,
+    "memory-256": partial(memory, short_side=256, count=8),
+    "memory-768": partial(memory, short_side=768, count=2),
+}

@@ -1,0 +1,68 @@
+"""The docs' tables, printed from the files in benchmarks/results: python -m benchmarks.tables"""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.race import OURS
+
+RESULTS = Path(__file__).with_name("results")
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _amount(value: float, unit: str) -> str:
+    return f"{value:,.0f} {unit}" if value >= 10 else f"{value:.2f} {unit}"
+
+
+def speed_table(results: dict[str, Any]) -> str:
+    def row(result: dict[str, Any]) -> list[str]:
+        medians, unit = result["medians"], result["unit"]
+        peer = min((name for name in medians if name != OURS), key=medians.get)
+        ratio, target = medians[peer] / medians[OURS], result["target"]
+        verdict = f"{target}×" + ("" if ratio >= target else ", **missed**")
+        cosine = f"{result['cosines'][OURS]:.6f}" if "cosines" in result else ""
+        theirs = f"{_amount(medians[peer], unit)} ({peer})"
+        return [result["title"], _amount(medians[OURS], unit), theirs, f"**{ratio:.2f}×**", verdict, cosine]
+
+    return markdown(["work", OURS, "best peer", "ratio", "target", "worst cosine"], map(row, results.values()))
+
+
+def peers_table(results: dict[str, Any]) -> str:
+    """Every contender, in the rows that have them all."""
+    rows = [
+        [result["title"], name, _amount(time, "ms"), f"{time / result['medians'][OURS]:.2f}×", f"{cosine:.6f}"]
+        for result in results.values()
+        if len(result["medians"]) > 2
+        for name, time in result["medians"].items()
+        for cosine in [result["cosines"][name]]
+    ]
+    return markdown(["work", "contender", "a picture", "against ours", "worst cosine"], rows)
+
+
+def scores_table(runs: Iterable[dict[str, Any]]) -> str:
+    def percent(value: float, spread: float | None) -> str:
+        return f"{100 * value:.1f}" + (f" ± {100 * spread:.1f}" if spread else "")
+
+    def row(run: dict[str, Any]) -> list[str]:
+        metric, paper = next(iter(run["metrics"])), run["paper"]
+        scales = ", ".join(map(str, run["settings"]["scales"]))
+        scores = percent(run["metrics"][metric], run["spread"].get(metric)), percent(paper["score"], paper["spread"])
+        return [run["protocol"], f"{run['rows']:,}", run["scheme"], scales, metric.replace("_", " "), *scores]
+
+    return markdown(["benchmark", "pictures", "split", "scales", "metric, %", "ours", "the paper"], map(row, runs))
+
+
+def tables() -> dict[str, list[str]]:
+    """By page."""
+    speed = json.loads((RESULTS / "speed.json").read_text())
+    runs = [json.loads(file.read_text()) for file in sorted(RESULTS.glob("extract-*.json"))]
+    return {"speed.md": [speed_table(speed), peers_table(speed)], "descriptors.md": [scores_table(runs)]}
+
+
+if __name__ == "__main__":
+    for page, found in tables().items():
+        print(f"docs/{page}", *found, sep="\n\n", end="\n\n")
