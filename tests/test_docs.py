@@ -23,6 +23,7 @@ def lay_out_pictures():
         for index in range(5):
             picture.reduce(4).crop((8 * index, 0, 100 + 8 * index, 90)).save(f"photos/{label}/{index}.jpg")
     picture.reduce(2).save("photo.jpg")
+    shutil.copytree("photos", "pets/train")
 
 
 def provide_models(code, hub, net_d, narrow_model):
