@@ -38,12 +38,12 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 @contextmanager
 def full_fp32() -> Iterator[None]:
     """By default, cuDNN rounds the operands of an fp32 convolution to ten bits."""
-    convolutions: Any = torch.backends.cudnn.conv
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    cudnn: Any = torch.backends.cudnn
+    before, cudnn.conv.fp32_precision = cudnn.conv.fp32_precision, "ieee"
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        cudnn.conv.fp32_precision = before
 
 
 def convolve_and_rectify(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:

@@ -1,14 +1,17 @@
 """The `vggzoo` program."""
 
 import sys
+import warnings
 
 from typer import Typer
 
 from vggzoo.cli.evaluate import evaluate
 from vggzoo.cli.extract import extract
+from vggzoo.cli.localise import localise
 from vggzoo.cli.models import models
 from vggzoo.cli.predict import predict
-from vggzoo.cli.terminal import note
+from vggzoo.cli.terminal import note, printable
+from vggzoo.cli.train import train
 from vggzoo.cli.weights import weights
 from vggzoo.errors import VggzooError
 
@@ -17,6 +20,8 @@ app.command()(models)
 app.command()(extract)
 app.command()(predict)
 app.command()(evaluate)
+app.command()(localise)
+app.command()(train)
 app.add_typer(weights, name="weights")
 
 
@@ -26,6 +31,7 @@ def about() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    warnings.formatwarning = lambda message, *_: f"Warning: {printable(message)}\n"
     try:
         app(arguments, prog_name="vggzoo", obj=sys.argv[1:] if arguments is None else arguments)
     except VggzooError as error:

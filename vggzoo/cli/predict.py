@@ -35,25 +35,21 @@ def predict(
         raise SettingError("A run's classifier fixes its own model, views and scales. Give either --run or those.")
     if as_json and as_csv:
         raise SettingError("Give either --json or --csv.")
-    from vggzoo.data.datasets import find_images, open_dataset
+    from vggzoo.data.datasets import find_images
     from vggzoo.data.images import UnreadableImage
 
-    files = find_images(images)
     if run:
         from vggzoo.features.classifier import Classifier
-        from vggzoo.runs.filling import Item
 
         classifier = Classifier.load(run)
-        items = [Item(file) for file in files]
-        if classifier.settings.box:
-            lists = [open_dataset(path) for path in images]
-            items = list(dict.fromkeys(Item(one.file(row), row.box) for one in lists for row in one.samples))
+        items = classifier.items(images)
         files, results = [item.file for item in items], classifier.margins(items, device, precision)
         classes, score = classifier.classes, "margin"
     else:
         from vggzoo.evaluation.fusion import Fusion
         from vggzoo.registry import DEFAULT_MODEL
 
+        files = find_images(images)
         fusion = Fusion(model or [DEFAULT_MODEL], views or "dense", parse_scales(scales), device, precision)
         results, classes, score = fusion(files), fusion.classes, "probability"
 

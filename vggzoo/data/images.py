@@ -70,7 +70,7 @@ def read_scaled(
     `draft` allows a large JPEG to be decoded at a fraction of its size. Either way, no result depends on the other
     short sides.
     """
-    _check_settings(short_sides, interpolation)
+    check_scales(short_sides, interpolation)
     resampling = _FILTERS[interpolation]
     with opened(source) as picture:
         for side in short_sides:
@@ -93,7 +93,7 @@ def _resized(decoded: Decoded, short_sides: list[int], resampling: Image.Resampl
     return {side: image.resize(scaled_size(size, side), resampling, box) for side in short_sides}
 
 
-def _check_settings(short_sides: Sequence[int], interpolation: str) -> None:
+def check_scales(short_sides: Sequence[int], interpolation: str) -> None:
     if interpolation not in _FILTERS:
         raise SettingError(f"The interpolation must be one of {', '.join(sorted(_FILTERS))}, not {interpolation!r}.")
     largest = int(limits.MAX_RESCALED_PIXELS**0.5)

@@ -56,9 +56,13 @@ class Engine:
             return iter(()), views
         if isinstance(views, VggzooError):
             raise views
-        if any(min(view.shape[:2]) < self.least_side for view in views):
-            raise SettingError(f"This net needs a short side of at least {self.least_side} pixels. Raise the scale.")
+        for view in views:
+            self.check_side(min(view.shape[:2]))
         return iter(views), len(views)
+
+    def check_side(self, short_side: int) -> None:
+        if short_side < self.least_side:
+            raise SettingError(f"This net needs a short side of at least {self.least_side} pixels. Raise the scale.")
 
 
 def kernel_precision(precision: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vggzoo.data.images import DECODING_RULES, Source, read_image, read_scaled
+from vggzoo.data.images import DECODING_RULES, Source, check_scales, read_image, read_scaled
 from vggzoo.engine.engine import kernel_precision
 from vggzoo.engine.prepared import Prepared, prepare
 from vggzoo.errors import SettingError
@@ -47,7 +47,10 @@ class Net:
     def scales(self, wanted: Sequence[int] | None, usual: Sequence[int]) -> tuple[int, ...]:
         """The short sides to run at: those `wanted`, or else the `usual` ones. A fixed-size model has only its own."""
         if not self.fixed_size:
-            return tuple(wanted or usual)
+            scales = tuple(wanted or usual)
+            check_scales(scales, self.config["interpolation"])
+            self.engine.check_side(min(scales))
+            return scales
         if wanted:
             raise SettingError(f"{self.name} takes pictures of one size only. Leave out --scales.")
         return (self.short_side,)

@@ -56,8 +56,8 @@ class Stretch:
     """torchvision's rule: a larger map is shrunk to the window too."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        size = [length_after(self, length) for length in x.shape[-2:]]
-        if size == list(x.shape[-2:]):
+        size = length_after(self, x.shape[-2]), length_after(self, x.shape[-1])
+        if size == x.shape[-2:]:
             return x
         return nn.functional.adaptive_avg_pool2d(x.cpu(), size).to(x.device)  # MPS cannot pool to any size
 

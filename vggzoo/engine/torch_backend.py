@@ -86,7 +86,7 @@ def _unpack(
     """Each picture's maps, in the order that the pictures came."""
     if done:
         done.synchronize()
-    results = {}
+    results: dict[int, np.ndarray] = {}
     for strip, (output, starts, lengths) in zip(strips, outputs, strict=True):
         whole, lead = output.numpy(), (slice(None),) * strip.axis
         maps = [whole[*lead, start : start + length] for start, length in zip(starts, lengths, strict=True)]

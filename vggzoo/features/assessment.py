@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +74,15 @@ def _remarks(
         (np.isnan(scores), "Classes left out of the score, since none of their pictures could be held out"),
     ]:
         if flags.any():
-            yield f"{remark}: {', '.join(task.classes[column] for column in np.flatnonzero(flags))}."
+            yield f"{remark}: {', '.join(compress(task.classes, flags))}."
+    if unlabelled := np.count_nonzero(~task.labelled):
+        yield f"Pictures without a label, described but neither learnt nor scored: {unlabelled}."
     if duplicates["pairs"]:
         yield (
             f"Held-out pictures with a twin in training: {duplicates['identical']} identical and {duplicates['near']} "
             "nearly so. The report shows them."
         )
     if not scheme.ours:
-        train, test = ({task.rows[row].group for row in np.flatnonzero(side)} for side in scheme.splits[0])
+        train, test = ({row.group for row in compress(task.rows, side)} for side in scheme.splits[0])
         if shared := (train & test) - {None}:
             yield f"Groups that lie on both sides of the data's own split: {len(shared)}."

@@ -1,6 +1,7 @@
 """A trained SVM with all that is needed to use it, and its file."""
 
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from vggzoo.data.datasets import find_images, open_dataset
 from vggzoo.data.images import UnreadableImage
 from vggzoo.errors import RunError, WeightsError
 from vggzoo.features.descriptor import Describer, Settings
@@ -30,6 +32,17 @@ class Classifier:
     settings: Settings
     sha256: Sequence[str]
     """Of each net's weights."""
+
+    def items(self, paths: Sequence[Path]) -> list[Item]:
+        """The pictures under `paths`. A classifier of boxes takes each box of a CSV list, and other pictures whole."""
+        items: list[Item] = []
+        for path in paths:
+            if self.settings.box and path.suffix.lower() == ".csv":
+                listed = open_dataset(path)
+                items += (Item(listed.file(sample), sample.box) for sample in listed.samples)
+            else:
+                items += map(Item, find_images([path]))
+        return list(dict.fromkeys(items))
 
     def margins(self, items: Sequence[Item], device: str, precision: str) -> Iterator[np.ndarray | UnreadableImage]:
         """For each item, a number for each class that is positive if it seems to be of it. Not probabilities."""
@@ -53,8 +66,9 @@ class Classifier:
     def save(self, folder: Path) -> None:
         about: dict[str, Any] = {"format": FORMAT, **vars(self), "settings": vars(self.settings)}
         tensors = {name: np.ascontiguousarray(about.pop(name)) for name in ("weight", "bias")}
+        text = json.dumps(about)
         with replacing(folder / FILE) as draft:
-            draft.write_bytes(save(tensors, {"vggzoo": json.dumps(about)}))
+            draft.write_bytes(save(tensors, {"vggzoo": text, "crc32": _checksum(text, **tensors)}))
 
     @classmethod
     def load(cls, run: Path) -> "Classifier":
@@ -64,13 +78,17 @@ class Classifier:
             raise RunError(f"There is no {FILE} in {run}. Give the --out folder of `vggzoo extract --svm`.")
         try:
             with safe_open(path, "numpy") as file:
-                about = json.loads(file.metadata()["vggzoo"])
+                notes = file.metadata()
+                about = json.loads(notes["vggzoo"])
                 if about.pop("format") > FORMAT:
                     raise RunError(f"A later vggzoo wrote {path}. Upgrade vggzoo to read it.")
-                about["settings"] = Settings(**about["settings"])
-                loaded = cls(file.get_tensor("weight"), file.get_tensor("bias"), **about)
-            if not (len(loaded.weight) == len(loaded.bias) == len(loaded.classes)):
-                raise ValueError("its classes and its weights do not match")
+                weight, bias = file.get_tensor("weight"), file.get_tensor("bias")
+            if notes["crc32"] != _checksum(notes["vggzoo"], weight, bias):
+                raise ValueError("its checksum does not fit")
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise RunError(f"{path} is damaged ({error}). Run `vggzoo extract --svm` again.") from error
-        return loaded
+        return cls(weight, bias, **about | {"settings": Settings(**about["settings"])})
+
+
+def _checksum(text: str, weight: np.ndarray, bias: np.ndarray) -> str:
+    return str(zlib.crc32(text.encode() + weight.astype("<f4").tobytes() + bias.astype("<f4").tobytes()))

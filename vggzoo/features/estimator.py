@@ -36,9 +36,8 @@ class LinearSVM(ClassifierMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any) -> "LinearSVM":
-        X, y = validate_data(
-            self, X, y, dtype=np.float32, order="C", multi_output=np.ndim(y) == 2 and np.shape(y)[1] > 1
-        )
+        columns = np.asarray(y).shape[1:]
+        X, y = validate_data(self, X, y, dtype=np.float32, order="C", multi_output=columns not in [(), (1,)])
         check_classification_targets(y)
         costs = np.atleast_1d(self.C).tolist()
         if not costs or not all(isinstance(c, int | float) and 0 < c < np.inf for c in costs):

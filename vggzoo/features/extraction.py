@@ -9,6 +9,7 @@ import numpy as np
 
 from vggzoo.data.datasets import open_dataset
 from vggzoo.engine.ranks import is_leader, joined
+from vggzoo.errors import DataError
 from vggzoo.features import assessment, scoring
 from vggzoo.features.descriptor import Describer, Settings
 from vggzoo.features.protocols import Protocol
@@ -47,11 +48,15 @@ class Extraction:
 
     def _task(self) -> Task:
         if self.protocol:
-            return self.protocol.read(self.data)
-        dataset = open_dataset(self.data)
-        if self.svm:
-            dataset.require_classes()
-        return Task.of(dataset, self.settings.box)
+            task = self.protocol.read(self.data)
+        else:
+            dataset = open_dataset(self.data)
+            if self.svm:
+                dataset.require_classes()
+            task = Task.of(dataset, self.settings.box)
+        if self.settings.box and not any(row.box for row in task.rows):
+            raise DataError(f"{self.data} has no boxes. Give a CSV list with box columns, or leave out --box.")
+        return task
 
     def _draws(self, task: Task) -> scoring.Scheme | None:
         if self.svm and self.protocol and self.protocol.draw:

@@ -69,7 +69,7 @@ class Extractor(TransformerMixin, BaseEstimator):
     def _describer(self) -> Describer:
         """Kept until a parameter changes."""
         names = [self.model] if isinstance(self.model, str | os.PathLike) else self.model
-        settings = Settings(tuple(map(os.fspath, names)), self.layer, self.scales, self.combine, self.flip)
+        settings = Settings(tuple(map(str, names)), self.layer, self.scales, self.combine, self.flip)
         wanted = settings, self.device, self.precision
         loaded = vars(self).get("_loaded")
         if not loaded or loaded[0] != wanted:
@@ -90,7 +90,7 @@ def _as_list(images: Any) -> list[Source]:
         raise DataError(
             "Give a list of pictures, as in transform([picture]) or transform(sorted(folder.glob('*.jpg')))."
         )
-    shape = getattr(images, "shape", ())
+    shape: Sequence[int] = getattr(images, "shape", ())
     if len(shape) == 3 and shape[2] <= 4:
         raise DataError(f"An array of shape {tuple(shape)} looks like one picture. Give a list: transform([array]).")
     if len(shape) == 2 and shape[1] == 1:

@@ -1,5 +1,6 @@
 """Appendix B's classifier: choose C on a held-out fifth of the training rows, then train on all of them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ from vggzoo.features.solver import Solution, Solver
 from vggzoo.metrics import average_precision, recall_by_class
 
 COSTS = (0.1, 1.0, 10.0, 100.0)
-_USUAL_COST = 1.0  # wins a tie, and stands where too few rows can be held out to choose
+_ENOUGH_HELD_OUT = 400
+_USUAL_COST = 1.0  # where no row can be held out to choose by
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,23 @@ class Problem:
         return solution
 
     def choose_cost(self, train: np.ndarray, random: np.random.Generator, costs: Sequence[float]) -> float:
-        def rank(c: float) -> tuple[float, float]:
-            return scores.get(c, -1), -abs(np.log(c / _USUAL_COST))
-
-        scores: dict[float, float] = {}
-        for inner in splits.folds(self.targets, self.groups, train, random)[:1]:
-            for solution in self.solver.path(self.targets, self._row_weights(inner.train), sorted(costs)):
-                by_class = self.by_class(np.flatnonzero(inner.test), solution.margins[inner.test])
-                scores[solution.c] = round(float(np.nansum(by_class)), 9)
-                if solution.c > _USUAL_COST and max(scores, key=rank) != solution.c:
-                    break  # past the best, and each higher C takes longer
-        return max(costs, key=rank)
+        """The best score wins, and of equal ones the least loss. If a fifth is few rows, others take a turn too."""
+        folds = splits.folds(self.targets, self.groups, train, random)
+        folds = folds[: math.ceil(_ENOUGH_HELD_OUT * splits.FOLDS / train.sum())]
+        if not folds:
+            return min(costs, key=lambda c: abs(math.log(c / _USUAL_COST)))
+        rows = np.concatenate([np.flatnonzero(fold.test) for fold in folds])
+        paths = [self.solver.path(self.targets, self._row_weights(fold.train), sorted(costs)) for fold in folds]
+        merits: dict[float, tuple[float, float]] = {}
+        for solutions in zip(*paths, strict=True):
+            margins = np.concatenate([one.margins[fold.test] for one, fold in zip(solutions, folds, strict=True)])
+            loss = np.square(np.maximum(0, 1 - self.targets[rows] * margins)).sum()
+            c = solutions[0].c
+            merit = round(float(np.nansum(self.by_class(rows, margins))), 9), -float(loss)
+            if any(np.less_equal(merit, earlier).all() for earlier in merits.values()):
+                break  # a lower C was as good in both ways, and each higher one takes longer
+            merits[c] = merit
+        return max(merits, key=merits.__getitem__)
 
     def by_class(self, rows: np.ndarray, margins: np.ndarray) -> np.ndarray:
         """Each class's recall on these rows or, with several labels a row, its average precision."""

@@ -72,7 +72,7 @@ def run_scheme(problem: Problem, scheme: Scheme, seed: int) -> tuple[HeldOut, li
         costs.append(solution.c)
     if scheme.ours:
         solution = problem.fit(
-            problem.targets.any(axis=1), np.random.default_rng(seed), [sorted(costs)[len(costs) // 2]]
+            np.any(problem.targets, axis=1), np.random.default_rng(seed), [sorted(costs)[len(costs) // 2]]
         )
     return HeldOut(*map(np.concatenate, zip(*parts, strict=True))), costs, solution
 

@@ -111,7 +111,7 @@ def _share_of_gap(alpha: float, slack: float, cost: float) -> float:
 
 
 @compiled
-def _step(dual: float, sign: int, margin: float, cost: float, length: float) -> tuple[float, float]:
+def _step(dual: float, sign: int, margin: float, cost: float, length: float) -> tuple[np.float32, float]:
     """The best change to one dual variable, and its share of the gap before that. `length` is |x|² + 1."""
     alpha, slack = abs(dual), 1 - sign * margin
     best = max(alpha + (slack - alpha / (2 * cost)) / (length + 1 / (2 * cost)), 0)
@@ -129,9 +129,9 @@ def _descend_on_gram(
     enough: float,
 ) -> None:
     block = np.empty((len(chosen), len(chosen)), np.float32)
-    for i, row in enumerate(chosen):
-        for j, other in enumerate(chosen):
-            block[i, j] = gram[row, other]
+    for place, row in enumerate(chosen):
+        for column, other in enumerate(chosen):
+            block[place, column] = gram[row, other]
     own_margin, order = margin[chosen], np.arange(len(chosen))
     for _ in range(_SWEEPS_A_ROUND):
         np.random.shuffle(order)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -43,12 +44,12 @@ class Task:
 
     def label(self, row: int) -> str | list[str] | None:
         """The class, or where rows can have several, the list of them."""
-        names = [self.classes[column] for column in np.flatnonzero(self.targets[row] > 0)]
+        names = list(compress(self.classes, self.targets[row] > 0))
         return names if self.multi_label else next(iter(names), None)
 
     @property
     def labelled(self) -> np.ndarray:
-        return self.targets.any(axis=1)
+        return np.any(self.targets, axis=1)
 
     def in_split(self, *splits: str | None) -> np.ndarray:
         return np.array([row.split in splits for row in self.rows]) & self.labelled

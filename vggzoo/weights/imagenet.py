@@ -19,9 +19,10 @@ def imagenet_classes() -> dict[str, str]:
 
     from timm.data import ImageNetInfo
 
-    classes = ImageNetInfo().label_descriptions(as_dict=True)
+    info = ImageNetInfo()
+    classes = {synset: info.label_name_to_description(synset) for synset in info.label_names()}
     with suppress(OSError, RunError):
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             write_text(folder / "imagenet.json", json.dumps(classes))
-    return dict(classes)
+    return classes

@@ -12,7 +12,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils, config, types
 from numba.extending import intrinsic
 
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_CHOSEN = vars(config)["CPU_FEATURES"]  # by NUMBA_CPU_FEATURES
+_FEATURES = binding.get_host_cpu_features().flatten() if _CHOSEN is None else _CHOSEN
 HAS_AVX512, HAS_BF16, HAS_AMX = (name in _FEATURES.split(",") for name in ("+avx512f", "+avx512bf16", "+amx-bf16"))
 
 LANES = 16

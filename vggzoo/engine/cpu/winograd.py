@@ -6,6 +6,7 @@ inputs, and then, for each panel of output channels, multiply at the 36 points a
 
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -156,7 +157,7 @@ def _multiply(factors: Array, stride: Integer, weights: Array, steps: Integer, a
         (products + (row * POINTS * across + column) * LINE).store(total)
 
 
-def _finisher(pool: bool) -> object:
+def _finisher(pool: bool) -> Any:
     @vectorised
     def finish(products: Array, bias: Array, floor: Array, target: Array, pixels: Array, channel: Integer) -> None:
         outputs = transform_output([(products + point * PANEL * 4).load() for point in range(POINTS)])

@@ -1,0 +1,58 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vggzoo.features import duplicates
+from vggzoo.features.splits import Split, draw, folds, link, without_leaks
+
+
+def signs(labels, classes):
+    return np.where(np.array(labels)[:, None] == np.arange(classes), 1, -1)
+
+
+def test_groups_chain_through_either_column():
+    groups = link(["a", "a", "b", "c", "d", "e"], [None, "x", "x", None, None, "y"])
+    assert [np.flatnonzero(groups == group).tolist() for group in np.unique(groups)] == [[0, 1, 2], [3], [4], [5]]
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 25)), min_size=1, max_size=60))
+def test_folds_never_part_a_group_and_test_no_row_twice(rows):
+    labels, groups = map(np.array, zip(*rows, strict=True))
+    splits = folds(signs(labels, 4), groups, np.ones(len(rows), bool), np.random.default_rng(0))
+    assert np.max(sum(split.test.astype(int) for split in splits)) <= 1
+    for train, test in splits:
+        assert test.any()
+        assert (train ^ test).all()
+        assert not set(groups[train]) & set(groups[test])
+
+
+def test_folds_are_stratified_and_a_lone_picture_is_always_trained_on():
+    labels = np.repeat([0, 1, 2, 3], [100, 10, 2, 1])
+    splits = folds(signs(labels, 4), np.arange(113), np.ones(113, bool), np.random.default_rng(0))
+    counts = np.array([np.bincount(labels[split.test], minlength=4) for split in splits])
+    assert counts[:, :2].tolist() == [[20, 2]] * 5
+    assert sorted(counts[:, 2]) == [0, 0, 0, 1, 1]
+    assert not counts[:, 3].any()
+
+
+def test_caltechs_rule_takes_30_and_up_to_50():
+    labels = np.repeat([0, 1], [200, 31])
+    train, test = draw(signs(labels, 2), 30, 50, np.random.default_rng(0))
+    assert (np.bincount(labels[train]).tolist(), np.bincount(labels[test]).tolist()) == ([30, 30], [50, 1])
+    assert not (train & test).any()
+
+
+def test_a_copy_of_a_training_picture_is_not_tested():
+    split = Split(np.array([True, False, False]), np.array([False, True, True]))
+    assert without_leaks(split, np.array([0, 0, 1])).test.tolist() == [False, False, True]
+
+
+def test_twins_are_found_across_the_split_only_also_in_buckets(clusters, monkeypatch):
+    rows, _ = clusters([600], 200)
+    rows[300:340] = rows[:40] + np.random.default_rng(1).normal(0, 0.002, (40, 200))
+    rows[101], rows[501] = rows[100], rows[500]
+    split = Split(np.arange(600) < 300, np.arange(600) >= 300)
+    for bucket in (1000, 100):
+        monkeypatch.setattr(duplicates, "_BUCKET", bucket)
+        found = duplicates.twins(rows, [split], np.random.default_rng(0))
+        assert {test: train for test, (_, train) in found.items()} == {300 + row: row for row in range(40)}

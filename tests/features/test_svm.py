@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from sklearn.svm import LinearSVC
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.estimator_checks import check_estimator
+
+from vggzoo import LinearSVM
+from vggzoo.features.fitting import COSTS, Problem
+from vggzoo.features.solver import Solver
+
+
+def signs(labels):
+    return np.where(labels[:, None] == np.unique(labels), 1, -1).astype(np.int8)
+
+
+def objectives(weight, bias, rows, targets, costs):
+    slack = np.maximum(0, 1 - targets * (rows.astype(float) @ weight.T + bias))
+    return ((weight**2).sum(axis=1) + bias**2) / 2 + costs @ slack**2
+
+
+def oracle(c):
+    return LinearSVC(C=c, dual=False, tol=1e-8, max_iter=10_000)
+
+
+@pytest.mark.parametrize("width", [400, 40], ids=["on the Gram matrix", "on the rows"])
+def test_the_sweep_reaches_linear_svcs_objective_for_every_class(clusters, width):
+    rows, labels = clusters([300, 150, 40, 7, 2], width)
+    weights, solver, targets = compute_sample_weight("balanced", labels), Solver(rows), signs(labels)
+    assert (solver._gram is None) == (width == 40)
+    for solution in solver.path(targets, weights, COSTS):
+        best = oracle(solution.c).fit(rows, labels, sample_weight=weights)
+        ours = objectives(*solver.weights(solution.duals), rows, targets, solution.c * weights)
+        theirs = objectives(best.coef_, best.intercept_, rows, targets, solution.c * weights)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3)
+        assert np.mean(solution.margins.argmax(axis=1) == best.predict(rows)) >= 0.995
+
+
+def test_a_target_of_zero_counts_for_nothing(clusters):
+    rows, labels = clusters([60, 60], 30)
+    targets = signs(labels)
+    targets[::3, 0] = 0
+    [solution] = Solver(rows).path(targets, np.ones(len(rows)), [1.0])
+    used = targets[:, 0] != 0
+    expected = oracle(1).fit(rows[used], targets[used, 0]).decision_function(rows)
+    np.testing.assert_allclose(solution.margins[:, 0], expected, atol=0.02)
+
+
+@pytest.mark.parametrize("width", [400, 40])
+def test_held_out_rows_inform_neither_c_nor_the_weights(clusters, width):
+    rows, labels = clusters([50, 50, 50], width, noise=5)
+    train = np.arange(len(rows)) % 3 > 0
+    spoilt_rows, spoilt_labels = rows.copy(), np.where(train, labels, 0)
+    spoilt_rows[~train] = rows[0]
+    one, other = (
+        Problem(Solver(x), signs(y), np.arange(len(x))).fit(train, np.random.default_rng(0))
+        for x, y in [(rows, labels), (spoilt_rows, spoilt_labels)]
+    )
+    assert one.c == other.c
+    assert not one.duals[:, ~train].any()
+    np.testing.assert_allclose(one.duals, other.duals, atol=1e-4)
+
+
+def test_c_rises_where_classes_differ_by_little():
+    random, labels = np.random.default_rng(0), np.arange(400) % 2
+    shared = random.normal(size=400)
+    rows = 0.05 * np.stack([shared + 0.4 * labels, shared, 0.1 * random.normal(size=400)], axis=1)
+    fitted = LinearSVM().fit(rows, labels)
+    assert fitted.C_ >= 10
+    assert fitted.score(rows, labels) > LinearSVM(C=0.1).fit(rows, labels).score(rows, labels) + 0.2
+
+
+def test_a_rare_class_is_not_drowned(clusters):
+    rows, labels = clusters([1000, 1000], 60, noise=3)
+    train = np.r_[0:500, 1000:1010]
+    recall = {
+        flag: LinearSVM(1, balanced=flag).fit(rows[train], labels[train]).score(rows[1010:], labels[1010:])
+        for flag in (True, False)
+    }
+    assert recall[True] > recall[False] + 0.3
+
+
+def test_two_classes_have_one_margin_as_in_linear_svc(clusters):
+    rows, labels = clusters([40, 40], 50)
+    names = np.array(["no", "yes"])[labels]
+    ours, theirs = LinearSVM(10).fit(rows, names), oracle(10).fit(rows, names)
+    np.testing.assert_allclose(ours.decision_function(rows), theirs.decision_function(rows), atol=0.02)
+    assert (ours.predict(rows) == theirs.predict(rows)).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_it_passes_scikit_learns_own_checks():
+    results = check_estimator(LinearSVM(1.0), on_fail=None)
+    assert len(results) > 40
+    assert [(one["check_name"], one["exception"]) for one in results if one["status"] == "failed"] == []
