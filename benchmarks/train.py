@@ -1,6 +1,6 @@
 """Checks the training path against plain fp32, then times it beside timm's own loader and loop.
 
-    python benchmarks/train.py JPEGS [--json FILE]
+    python -m benchmarks.train JPEGS [--save FILE.json]
 
 JPEGS is any folder of pictures. They are repeated and given arbitrary labels, and every use decodes one afresh.
 """
@@ -46,7 +46,7 @@ Steps = Iterator[object]
 def repeated(folder: Path, count: int) -> Pictures:
     files = cycle(path.resolve().as_posix() for path in find_images([folder]))
     samples = tuple(Sample(path, label) for path, label in islice(zip(files, cycle(CLASSES)), count))
-    return Pictures(folder, CLASSES, samples, (), held_out=False)
+    return Pictures(folder, CLASSES, samples, (), held_out=False, as_stored=True)
 
 
 def first_batch(session: Session, stepper: Stepper) -> Batch:
@@ -211,9 +211,9 @@ def main() -> None:
     parser.add_argument("--peer", default="vgg16", help="the same net, as timm has it")
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--short-side", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=96, help="timed in a round, after a third as many to settle")
+    parser.add_argument("--steps", type=int, default=64, help="timed in a round, after a third as many to settle")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--save", type=Path, help="also write the figures here")
     given = parser.parse_args()
 
     # A low rate keeps the numbers alive on arbitrary labels: a net full of zeros or NaNs would run faster.
@@ -242,8 +242,8 @@ def main() -> None:
         median = statistics.median(own)
         ratio = statistics.median(rates["vggzoo"]) / median
         print(f"| {name} | {median:,.0f} | {min(own):,.0f}–{max(own):,.0f} | {ratio:.2f}× |")
-    if given.json:
-        given.json.write_text(json.dumps({"setting": setting, "errors": errors, "rates": rates}, indent=2) + "\n")
+    if given.save:
+        given.save.write_text(json.dumps({"setting": setting, "errors": errors, "rates": rates}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def train(
     chosen = read_recipe(recipe, changes or (), model)
     if out is None and not dry_run:
         raise SettingError("Name a folder for the run with --out.")
-    pictures = choose_pictures(open_dataset(data), seed)
+    pictures = choose_pictures(open_dataset(data, splits=("train", "val", None)), seed)
 
     from vggzoo.cli.train_display import Display, describe_data, describe_plan, describe_scores
     from vggzoo.training import estimate, run

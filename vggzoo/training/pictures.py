@@ -1,6 +1,5 @@
 """Which pictures a run learns from, and which judge it. The test split is never opened."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,11 +23,7 @@ class Pictures:
     val: tuple[Sample, ...]
     held_out: bool
     """Whether `val` was taken from the training pictures, for want of a split of that name."""
-
-    @property
-    def as_stored(self) -> bool:
-        """Published results on ILSVRC's synsets ignore EXIF rotation and colour profiles."""
-        return all(re.fullmatch(r"n\d{8}", name) for name in self.classes)
+    as_stored: bool = False
 
     def summary(self) -> dict[str, int | str]:
         """The counts, and a digest of the names and labels that survives a move of the whole folder."""
@@ -57,12 +52,12 @@ def choose_pictures(dataset: Dataset, seed: int) -> Pictures:
         if other.split != sample.split:
             raise DataError(f"{sample.path} is listed in two splits. Keep it in one.")
     if val:
-        return Pictures(dataset.root, classes, train, val, held_out=False)
+        return Pictures(dataset.root, classes, train, val, held_out=False, as_stored=dataset.as_stored)
     held = _hold_out(train, seed)
     if not held:
         raise DataError(f"{dataset.root} has too few pictures, or groups, to spare any for validation. Add some.")
     train, val = (tuple(sample for sample in train if (_group(sample) in held) == side) for side in (False, True))
-    return Pictures(dataset.root, classes, train, val, held_out=True)
+    return Pictures(dataset.root, classes, train, val, held_out=True, as_stored=dataset.as_stored)
 
 
 def _labelled(dataset: Dataset) -> tuple[Sample, ...]:

@@ -21,7 +21,7 @@ def read_recipe(source: str | Path, changes: Sequence[str] = (), model: str | No
     path = _find(str(source))
     shared = _parse(path)
     if (version := shared.pop("format", FORMAT)) != FORMAT:
-        raise SettingError(f"{path} has format {version!r}, and this vggzoo reads format {FORMAT}. Upgrade vggzoo.")
+        raise SettingError(f"{path} has format {version!r}. This vggzoo reads `format = {FORMAT}` only.")
     own = shared.pop("stages", {"train": {}})
     if not (isinstance(own, dict) and own and all(isinstance(table, dict) for table in own.values())):
         raise SettingError(f"In {path}, each stage must be a table with a heading like [stages.first].")

@@ -1,0 +1,116 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.training.scenes import paint, records
+
+# Two stages, with everything that has state: momentum, dropout, mixup, an average, batch norm and a plateau.
+CHAIN = """
+model = "vgg_narrow_d_bn"
+init = "glorot"
+batch = 4
+mixup = 0.2
+average = 0.9
+patience = 1
+min_gain = 1
+[stages.first]
+model = "vgg_narrow_a"
+steps = 2
+[stages.second]
+start = "shallower"
+steps = 18
+"""
+ON_CPU = ("--device", "cpu", "--precision", "fp32", "--workers", "1")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return paint(tmp_path_factory.mktemp("tints"))
+
+
+@pytest.fixture
+def chain(data, tmp_path):
+    (tmp_path / "chain.toml").write_text(CHAIN)
+    return ["train", tmp_path / "chain.toml", data, *ON_CPU]
+
+
+def interrupt(arguments, out, step, number):
+    """Run the command in a process group of its own, and signal the group once the second stage has passed `step`."""
+    command = [sys.executable, "-m", "vggzoo", *map(str, arguments), "--out", str(out)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        metrics, mark = out / "metrics.jsonl", f'"stage": "second", "kind": "train", "step": {step},'
+        while process.poll() is None and not (metrics.exists() and mark in metrics.read_text()):
+            time.sleep(0.01)
+        os.killpg(process.pid, number)
+        return process.communicate()[1], process.returncode
+
+
+def test_a_run_killed_and_terminated_ends_exactly_as_an_unbroken_one(chain, vggzoo_cli, tmp_path):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert vggzoo_cli(*chain, "--out", whole).status == 0
+
+    assert interrupt([*chain, "--checkpoint-minutes", 0], broken, 6, signal.SIGKILL)[1] == -signal.SIGKILL
+    said, status = interrupt(chain, broken, 12, signal.SIGTERM)
+    assert (status, "Resuming at step" in said, "Traceback" in said) == (143, True, False)
+    reached = records(broken, "train")[-1]["step"]
+    last = vggzoo_cli(*chain, "--out", broken)
+    assert "Stage first is already finished" in last.err
+    assert f"Resuming at step {reached}." in last.err
+
+    torch.testing.assert_close(*(load_file(out / "model.safetensors") for out in (whole, broken)), rtol=0, atol=0)
+    for kind in ("train", "val"):
+        curves = [[(r["stage"], r["step"], r["loss"]) for r in records(out, kind)] for out in (whole, broken)]
+        assert curves[0] == curves[1]
+    assert not (broken / "checkpoint.safetensors").exists()
+
+
+def test_two_ranks_with_accumulation_give_the_weights_of_one(data, vggzoo_cli, tmp_path):
+    changes = [f"--set={change}" for change in ("batch=10", "steps=5", "dropout=0", "learning_rate=0.01")]
+    arguments = ["train", "modern", str(data), "--model", "vgg_narrow_a", *changes, *ON_CPU]
+    one, two = tmp_path / "one", tmp_path / "two"
+    assert vggzoo_cli(*arguments, "--out", one).status == 0
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "vggzoo", *arguments, "--micro-batch=4", f"--out={two}"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("The model is in") == 1
+    torch.testing.assert_close(*(load_file(out / "model.safetensors") for out in (one, two)), rtol=0, atol=1e-5)
+    for alone, shared in zip(records(one, "val"), records(two, "val"), strict=True):
+        assert shared["images"] == 9
+        assert shared["loss"] == pytest.approx(alone["loss"], abs=1e-5)
+
+
+def test_a_changed_recipe_seed_or_data_set_is_refused_by_name(chain, vggzoo_cli, tmp_path):
+    data = chain[2] = shutil.copytree(chain[2], tmp_path / "data")
+    command = [*chain, "--set", "steps=1", "--out", tmp_path / "out"]
+    assert vggzoo_cli(*command).status == 0
+    changed = vggzoo_cli(*command, "--set", "second.momentum=0.8", "--seed", 1)
+    assert changed.status == 2
+    assert "second.momentum was 0.9, and is now 0.8; the seed was 0, and is now 1" in changed.err
+    (data / "train/red/0.jpg").rename(data / "train/blue/new.jpg")
+    assert "files or labels have changed" in vggzoo_cli(*command).err
+
+
+def test_the_report_draws_each_stage_and_shows_names_as_text(chain, vggzoo_cli, tmp_path):
+    data = chain[2] = shutil.copytree(chain[2], tmp_path / "data")
+    (data / "val/red/<script>.jpg").write_bytes(b"damaged")
+    assert vggzoo_cli(*chain, "--set", "steps=2", "--out", tmp_path / "out").status == 0
+    page = (tmp_path / "out/report.html").read_text()
+    assert (page.count("<svg"), page.count("<td>finished</td>")) == (6, 2)
+    assert "&lt;script&gt;.jpg" in page
+    assert "<script>" not in page
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(chain, vggzoo_cli, tmp_path):
+    outcome = vggzoo_cli(*chain, "--set", "second.epochs=10", "--out", tmp_path / "out", "--dry-run")
+    assert "3 classes, 18 training pictures and 9 for validation" in outcome.out
+    assert "at most 45 steps of 4" in outcome.out
+    assert outcome.out.count("images/s") == 2
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,122 @@
+"""The recipe `ilsvrc` beside section 3.1, written out plainly."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from tests.training.scenes import CLASSES, CPU, narrow_a, pictures_in
+from vggzoo.errors import SettingError
+from vggzoo.models.names import named_layers
+from vggzoo.training.colours import measure_colours
+from vggzoo.training.loader import Loader
+from vggzoo.training.ranks import Ranks
+from vggzoo.training.recipe_file import read_recipe
+from vggzoo.training.run import train
+from vggzoo.training.sampling import Sampler
+from vggzoo.training.starts import check_models, starting_model
+from vggzoo.weights.folder import save_folder
+
+STEPS = 20
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    """Each is two flat colours, side by side.
+
+    In a textured picture, rounding alone tips some ReLU or pooling window among millions, and SGD magnifies that
+    until two correct loops part company. Flat areas leave few distinct values to tip.
+    """
+    root, random = tmp_path_factory.mktemp("halves"), np.random.default_rng(0)
+    for name, index in product(CLASSES, range(5)):
+        halves = Image.fromarray(random.integers(110, 140, (1, 2, 3), np.uint8))
+        (root / name).mkdir(exist_ok=True)
+        halves.resize((320, 256), Image.NEAREST).save(root / name / f"{index}.png")
+    return pictures_in(root)
+
+
+@pytest.fixture(scope="module")
+def colours(pictures):
+    return measure_colours(pictures)
+
+
+@pytest.fixture(scope="module")
+def twenty_steps(pictures, colours, tmp_path_factory):
+    """The weights before and after a real run, and the batches that it saw."""
+    out = tmp_path_factory.mktemp("twenty")
+    recipe = narrow_a(f"steps={STEPS}", "dropout=0", "validate_every=100")
+    train(recipe, pictures, out, machine=CPU)
+    [stage] = recipe.stages
+    with Loader(pictures, torch.device("cpu"), 1) as loader:
+        batches = list(loader.batches(Sampler(stage, pictures, colours, 0, Ranks(), 4).training(range(STEPS))))
+    before = starting_model(stage, CLASSES, colours, None, 0).state_dict()
+    return before, load_file(out / "model.safetensors"), batches
+
+
+def distance_from_plain_loop(twenty_steps, colours, momentum=0.9, decay=5e-4):
+    """The largest relative difference, over the net's tensors, between the two changes of the weights."""
+    before, after, batches = twenty_steps
+    net = timm.create_model("vgg_narrow_a", num_classes=3, drop_rate=0.0)
+    net.load_state_dict(before)
+    velocities = [torch.zeros_like(weights) for weights in net.parameters()]
+    for batch in batches:
+        crops = [crop.flip(1) if flip else crop for crop, flip in zip(batch.pixels, batch.flips, strict=True)]
+        x = torch.stack(crops).float() + batch.shifts[:, None, None] - 255 * torch.tensor(colours.mean)
+        loss = -net(x.permute(0, 3, 1, 2)).log_softmax(1)[range(len(x)), batch.labels].mean()
+        gradients = torch.autograd.grad(loss, list(net.parameters()))
+        for weights, velocity, gradient in zip(net.parameters(), velocities, gradients, strict=True):
+            velocity.copy_(momentum * velocity - 1e-2 * (gradient + decay * weights.data))
+            weights.data += velocity
+    return max((after[k] - plain).norm() / (plain - before[k]).norm() for k, plain in net.state_dict().items()).item()
+
+
+def test_twenty_steps_change_the_weights_as_a_plain_loop_does(twenty_steps, colours):
+    assert distance_from_plain_loop(twenty_steps, colours) < 1e-4
+
+
+@pytest.mark.parametrize("mistake", [{"momentum": 0.89}, {"decay": 4e-4}])
+def test_that_comparison_notices_a_wrong_momentum_or_decay(twenty_steps, colours, mistake):
+    assert distance_from_plain_loop(twenty_steps, colours, **mistake) > 1e-4
+
+
+def test_the_chain_of_stages_is_the_papers():
+    stages = read_recipe("ilsvrc", model="vgg_e_repro").stages
+    assert [(s.model, s.start, s.short_side, s.learning_rate) for s in stages] == [
+        ("vgg_a_repro", "random", (256,), 1e-2),
+        ("vgg_e_repro", "shallower", (256,), 1e-2),
+        ("vgg_e_repro", "previous", (384,), 1e-3),
+        ("vgg_e_repro", "previous", (256, 512), 1e-3),
+    ]
+    assert {(s.batch, s.momentum, s.weight_decay, s.dropout, s.init) for s in stages} == {
+        (256, 0.9, 5e-4, 0.5, "normal")
+    }
+    assert stages[0].length(1_281_167) == pytest.approx(370_000, rel=0.002)
+    assert [stage.test_side for stage in stages] == [256, 256, 384, 384]
+
+
+def test_a_deeper_net_takes_seven_layers_from_a_and_draws_the_rest(colours, tmp_path):
+    from narrow_nets import seeded
+
+    shallow = seeded("vgg_narrow_a", num_classes=3)
+    save_folder(shallow, tmp_path, origin="Seeded", licence="mit", mean=(0.1, 0.2, 0.3))
+    stage = read_recipe("ilsvrc", model="vgg_narrow_d").stages[1]
+    deep = starting_model(stage, CLASSES, colours, tmp_path, 0)
+    ours, theirs = named_layers(deep), named_layers(shallow)
+    copied = ["conv1_1", "conv2_1", "conv3_1", "conv3_2", "fc6", "fc7", "fc8"]
+    for name in copied:
+        torch.testing.assert_close(ours[name].state_dict(), theirs[name].state_dict(), rtol=0, atol=0)
+    drawn = [layer for name, layer in ours.items() if name.startswith("conv") and name not in copied]
+    assert len(drawn) == 9
+    for layer in drawn:
+        assert layer.weight.std().item() == pytest.approx(0.01, rel=0.1)
+        assert not layer.bias.any()
+    np.testing.assert_allclose(deep.pretrained_cfg["mean"], (0.1, 0.2, 0.3))
+
+
+def test_a_net_that_cannot_start_from_a_is_refused_before_a_is_trained():
+    with pytest.raises(SettingError, match="conv1_1 does not fit"):
+        check_models(read_recipe("ilsvrc", model="vgg_narrow_d"))
