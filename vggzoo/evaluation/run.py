@@ -121,7 +121,7 @@ class Evaluation:
         ]
 
         scales = list(dict.fromkeys(view.short_side for view in fusion.views))
-        row, remarks = None, list(_doubts(ranks, len(outputs), fusion.width, samples[0].split))
+        row, remarks = None, list(_doubts(ranks, len(outputs), fusion.width))
         if is_ilsvrc(fusion.labels or ()):
             row = paper.nearest_row([net.config["architecture"] for net in fusion.nets], self.views, scales)
             remarks += paper.departures(row, fusion.nets, self.views, scales, len(rows))
@@ -168,9 +168,7 @@ def _errors(ranks: np.ndarray) -> dict[str, Any]:
     return error_rates({"top1_error": ranks >= 1, "top5_error": ranks >= 5})
 
 
-def _doubts(ranks: np.ndarray, classes: int, outputs: int, split: str | None) -> Iterator[str]:
-    if split == "train":
-        yield "These are training pictures, so the error may be lower than on new ones."
+def _doubts(ranks: np.ndarray, classes: int, outputs: int) -> Iterator[str]:
     if classes < outputs:
         yield f"The pictures are of {classes:,} classes. The model still chooses among all its {outputs:,}."
     if len(ranks) >= _ENOUGH_TO_TELL_GUESSING and interval(int((ranks == 0).sum()), len(ranks))[0] <= 1 / outputs:

@@ -22,8 +22,11 @@ def pictures_to_score(data: Path, split: str | None = None, boxes: bool = False)
         rows = dataset.subset(name).samples
         if kept := tuple(row for row in rows if row.label is not None and (row.box or not boxes)):
             lacking = len({row.path for row in rows} - {row.path for row in kept})
-            remark = f"Pictures left out for want of a {'labelled box' if boxes else 'label'}: {lacking:,}."
-            return replace(dataset, samples=kept), [remark] if lacking else []
+            wanting = f"Pictures left out for want of a {'labelled box' if boxes else 'label'}: {lacking:,}."
+            remarks = [wanting] if lacking else []
+            if name == "train" or not (name or dataset.as_stored):
+                remarks.append("These are not from a val or test split. A model that was trained on them is flattered.")
+            return replace(dataset, samples=kept), remarks
     fix = (
         "ILSVRC's labels come from Kaggle's LOC_val_solution.csv or the devkit: put one beside the pictures."
         if dataset.as_stored and dataset.samples
