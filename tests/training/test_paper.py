@@ -1,18 +1,15 @@
 """The recipe `ilsvrc` beside section 3.1, written out plainly."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 import timm
 import torch
-from PIL import Image
 from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy, linear
 
-from tests.training.scenes import CLASSES, CPU, narrow_a, pictures_in
+from tests.training.scenes import CLASSES, CPU, narrow_a
 from vggzoo.errors import SettingError
 from vggzoo.models.names import named_layers
-from vggzoo.training.colours import measure_colours
 from vggzoo.training.loader import Loader
 from vggzoo.training.ranks import Ranks
 from vggzoo.training.recipe_file import read_recipe
@@ -22,26 +19,6 @@ from vggzoo.training.starts import check_models, starting_model
 from vggzoo.weights.folder import save_folder
 
 STEPS = 20
-
-
-@pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
-    """Each is two flat colours, side by side.
-
-    In a textured picture, rounding alone tips some ReLU or pooling window among millions, and SGD magnifies that
-    until two correct loops part company. Flat areas leave few distinct values to tip.
-    """
-    root, random = tmp_path_factory.mktemp("halves"), np.random.default_rng(0)
-    for name, index in product(CLASSES, range(5)):
-        halves = Image.fromarray(random.integers(110, 140, (1, 2, 3), np.uint8))
-        (root / name).mkdir(exist_ok=True)
-        halves.resize((320, 256), Image.NEAREST).save(root / name / f"{index}.png")
-    return pictures_in(root)
-
-
-@pytest.fixture(scope="module")
-def colours(pictures):
-    return measure_colours(pictures)
 
 
 @pytest.fixture(scope="module")
@@ -58,19 +35,25 @@ def twenty_steps(pictures, colours, tmp_path_factory):
 
 
 def distance_from_plain_loop(twenty_steps, colours, momentum=0.9, decay=5e-4):
-    """The largest relative difference, over the net's tensors, between the two changes of the weights."""
+    """The largest relative difference, over the net's tensors, between the two changes of the weights.
+
+    The loop adds its numbers in the same order as ours: channels-last, fc layers as products, PyTorch's fused SGD.
+    Otherwise rounding tips one ReLU or pooling window among millions, and SGD magnifies that until two correct loops
+    part company. test_forward.py holds those products to the module's own forward pass.
+    """
     before, after, batches = twenty_steps
-    net = timm.create_model("vgg_narrow_a", num_classes=3, drop_rate=0.0)
+    net = timm.create_model("vgg_narrow_a", num_classes=3).to(memory_format=torch.channels_last)
     net.load_state_dict(before)
-    velocities = [torch.zeros_like(weights) for weights in net.parameters()]
+    optimiser = torch.optim.SGD(net.parameters(), lr=1e-2, momentum=momentum, weight_decay=decay, fused=True)
     for batch in batches:
         crops = [crop.flip(1) if flip else crop for crop, flip in zip(batch.pixels, batch.flips, strict=True)]
-        x = torch.stack(crops).float() + batch.shifts[:, None, None] - 255 * torch.tensor(colours.mean)
-        loss = -net(x.permute(0, 3, 1, 2)).log_softmax(1)[range(len(x)), batch.labels].mean()
-        gradients = torch.autograd.grad(loss, list(net.parameters()))
-        for weights, velocity, gradient in zip(net.parameters(), velocities, gradients, strict=True):
-            velocity.copy_(momentum * velocity - 1e-2 * (gradient + decay * weights.data))
-            weights.data += velocity
+        x = torch.stack(crops).float() + (batch.shifts - 255 * torch.tensor(colours.mean))[:, None, None]
+        x = net.features(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+        for fc in (net.pre_logits.fc1, net.pre_logits.fc2):
+            x = linear(x, fc.weight.permute(0, 2, 3, 1).flatten(1), fc.bias).relu()
+        optimiser.zero_grad()
+        cross_entropy(net.head.fc(x), batch.labels).backward()
+        optimiser.step()
     return max((after[k] - plain).norm() / (plain - before[k]).norm() for k, plain in net.state_dict().items()).item()
 
 

@@ -81,7 +81,9 @@ class Loader(AbstractContextManager["Loader"]):
 
         def results() -> Iterator[tuple[int, list[cutting.Patch], dict[int, str]]]:
             while running:
-                yield running[0][0], *running[0][1].result()
+                slot, future = running[0]
+                patches, failures = future.result()
+                yield slot, patches, failures
                 running.popleft()  # its slot has been copied, and may be filled again
                 running.extend(islice(tasks, 1))
 

@@ -70,7 +70,7 @@ class StageLoop(Stepper):
         if saved := folder.load_checkpoint(stage):
             tensors, position = saved
             self.learner.restore(tensors)
-            self.at = Position(**position | {"plateau": Plateau(**position["plateau"])})
+            self.at = Position(plateau=Plateau(**position.pop("plateau")), **position)
         session.ranks.on_first(lambda: folder.rewind(stage, self.at.records))
 
     def run(self) -> dict[str, float]:
