@@ -6,7 +6,7 @@ from torchvision.ops import box_iou
 from tests.localisation import runs
 from vggzoo.localisation import boxes
 from vggzoo.localisation.drawing import ANSWER, Mark, drawn
-from vggzoo.localisation.localiser import Found, Guess
+from vggzoo.localisation.found import Found, Guess
 from vggzoo.localisation.merging import merge
 from vggzoo.localisation.scoring import errors
 

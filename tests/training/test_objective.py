@@ -10,7 +10,7 @@ OUTPUTS, LABELS = torch.randn(4, 3, generator=torch.Generator().manual_seed(0)),
 
 
 def batch(*readable):
-    return Batch(None, None, None, LABELS, torch.tensor(readable, dtype=torch.bool), {})
+    return Batch(None, None, None, LABELS, torch.tensor(readable, dtype=torch.bool), {}, [], [], None)
 
 
 def test_mixup_blends_the_smoothed_losses_of_a_picture_and_its_partner(pictures):

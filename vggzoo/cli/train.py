@@ -11,7 +11,9 @@ from vggzoo.cli.terminal import note, say
 
 
 def train(
-    recipe: Annotated[str, Argument(help="ilsvrc, ilsvrc-glorot, modern, finetune, or the path of a TOML file.")],
+    recipe: Annotated[
+        str, Argument(help="ilsvrc, ilsvrc-glorot, modern, finetune, localise, or the path of a TOML file.")
+    ],
     data: Annotated[str, Argument(help="A folder of class folders, with or without train/ and val/, or a CSV list.")],
     out: Annotated[Path | None, Option(help="The run's folder, which ends as a model. Required to train.")] = None,
     model: Annotated[str | None, Option(help="The net to train, in place of the recipe's.")] = None,
@@ -35,7 +37,8 @@ def train(
     chosen = read_recipe(recipe, changes or (), model)
     if out is None and not dry_run:
         raise SettingError("Name a folder for the run with --out.")
-    pictures = choose_pictures(open_dataset(data, splits=("train", "val", None)), seed)
+    dataset = open_dataset(data, splits=("train", "val", None), boxes=chosen.objects != "none")
+    pictures = choose_pictures(dataset, seed, chosen.objects)
 
     from vggzoo.cli.train_display import Display, describe_data, describe_plan, describe_scores
     from vggzoo.training import estimate, run

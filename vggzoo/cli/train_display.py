@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vggzoo.cli.terminal import note, progress_bar
 from vggzoo.errors import RunError
-from vggzoo.reports.training import write_training_report
+from vggzoo.reports.training import ERRORS, write_training_report
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.session import Listener
@@ -67,9 +67,10 @@ class Display(Listener, AbstractContextManager["Display"]):
 
 
 def describe_data(pictures: Pictures) -> str:
+    samples = "boxes" if pictures.truths else "pictures"
     source = " (held out from the training pictures, as there is no val split)" if pictures.held_out else ""
     return (
-        f"{len(pictures.classes):,} classes, {len(pictures.train):,} training pictures "
+        f"{len(pictures.classes):,} classes, {len(pictures.train):,} training {samples} "
         f"and {len(pictures.val):,} for validation{source}."
     )
 
@@ -83,10 +84,8 @@ def describe_stage(stage: Stage, length: int) -> str:
 
 
 def describe_scores(scores: Mapping[str, float]) -> str:
-    return (
-        f"top-1 error {scores['top1_error']:.1%}, top-5 error {scores['top5_error']:.1%}, "
-        f"loss {scores['loss']:.3f} on {scores['images']:,} validation pictures"
-    )
+    errors = ", ".join(f"{name} error {scores[key]:.1%}" for key, name in ERRORS.items() if key in scores)
+    return f"{errors}, loss {scores['loss']:.3f} on {scores['images']:,} validation pictures"
 
 
 def describe_plan(

@@ -26,8 +26,8 @@ def drawn(source: Source, marks: Iterable[Mark], as_stored: bool = False) -> Ima
     size = image.size
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     factors = [new / old for new, old in zip(image.size, size, strict=True)] * 2
-    line = max(1, round(max(image.size) / 200))
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(10, 7 * line))
+    line = max(1, round(max(image.size) / 160))
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(10, 6 * line))
     for box, colour, caption in marks:
         corners = in_pixels(edge * factor for edge, factor in zip(box, factors, strict=True))
         pen.rectangle(corners, outline=colour, width=line)

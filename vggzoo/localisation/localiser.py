@@ -1,7 +1,6 @@
 """From pictures to classes with boxes, by the simple protocol or the dense one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from vggzoo.evaluation.classes import labels_of
 from vggzoo.evaluation.fusion import Fusion
 from vggzoo.evaluation.views import View, crop_starts, softmax
 from vggzoo.localisation import boxes
+from vggzoo.localisation.found import Found, Guess
 from vggzoo.localisation.merging import CLOSE, merge
 from vggzoo.localisation.trained import FORMAT, Trained, output_names
 from vggzoo.weights.record import CROP
@@ -22,22 +22,6 @@ VIEWS = ("single-crop", "dense")
 GUESSES = 5
 """As many as ILSVRC's rule allows."""
 _STRIDE = 32  # of five poolings: the pixels from one position of a dense map to the next
-
-
-class Guess(NamedTuple):
-    label: str
-    score: float
-    box: np.ndarray
-    """(x0, y0, x1, y1): edges between the pixels of the original picture."""
-
-
-@dataclass(frozen=True)
-class Found:
-    size: tuple[int, int]
-    guesses: list[Guess]
-    """Best first."""
-    central: dict[str, np.ndarray]
-    """By the simple protocol, the box of every class. Empty by the dense one."""
 
 
 class _Look(NamedTuple):

@@ -20,7 +20,8 @@ from vggzoo.files import replacing
 from vggzoo.localisation import scoring
 from vggzoo.localisation.boxes import in_pixels
 from vggzoo.localisation.drawing import ANSWER, TRUE, Mark, drawn
-from vggzoo.localisation.localiser import Found, Localiser
+from vggzoo.localisation.found import Found
+from vggzoo.localisation.localiser import Localiser
 from vggzoo.localisation.scoring import Truth
 from vggzoo.runs.filling import Item, Progress, assist, fill
 from vggzoo.runs.folder import claimed, write_lines, write_results
@@ -28,7 +29,7 @@ from vggzoo.runs.folder import claimed, write_lines, write_results
 Line = dict[str, Any]
 
 _SHOWN = 48  # pictures on the page, and all that are drawn of a labelled set
-_WORTH_DRAWING = 0.25  # of the best guess's score
+_WORTH_DRAWING = 0.5  # of the best guess's score
 
 
 @dataclass(frozen=True)

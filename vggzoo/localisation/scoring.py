@@ -9,7 +9,7 @@ import numpy as np
 from vggzoo.data.datasets import Box, Dataset
 from vggzoo.evaluation.scoring import error_rates
 from vggzoo.localisation.boxes import HIT, overlap
-from vggzoo.localisation.localiser import Found
+from vggzoo.localisation.found import Found
 
 Truth = dict[str, list[Box]]
 """One picture's true boxes, by class."""

@@ -11,6 +11,7 @@ from vggzoo.reports.page import write_page
 
 Points = list[tuple[float, float]]
 
+ERRORS = {"top1_error": "top-1", "top5_error": "top-5", "localisation_error": "localisation"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 310, 10, 170  # the plot's edges, in the template's view box
 _MOST_POINTS = 300
 
@@ -40,23 +41,28 @@ def write_training_report(
         own = [record for record in records if record["stage"] == settings["name"]]
         train, val = ([record for record in own if record["kind"] == kind] for kind in ("train", "val"))
         state = "finished" if settings["name"] in finished else "unfinished" if own else "not begun"
-        charts = _charts(train, val, classes) if train else []
+        charts = _charts(train, val, classes if settings["regress"] == "none" else None) if train else []
         stages.append({"settings": settings, "state": state, "last": val[-1] if val else None, "charts": charts})
     skipped = {record["path"]: record["reason"] for record in records if record["kind"] == "skipped"}
     edges = {"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM}
-    write_page(path, "training.html", name=recipe["name"], data=data, stages=stages, skipped=skipped, plot=edges)
+    errors = {key: name for key, name in ERRORS.items() if any(key in record for record in records)}
+    values = {"name": recipe["name"], "data": data, "stages": stages, "errors": errors, "skipped": skipped}
+    write_page(path, "training.html", **values, plot=edges)
 
 
-def _charts(train: Sequence[Mapping[str, Any]], val: Sequence[Mapping[str, Any]], classes: int) -> list[Chart]:
+def _charts(train: Sequence[Mapping[str, Any]], val: Sequence[Mapping[str, Any]], classes: int | None) -> list[Chart]:
+    """A regressor has no `classes` to guess among."""
+
     def curve(records: Sequence[Mapping[str, Any]], key: str) -> Points:
         size = math.ceil(len(records) / _MOST_POINTS) or 1
         groups = [records[start : start + size] for start in range(0, len(records), size)]
         return [(group[-1]["step"], fmean(record[key] for record in group)) for group in groups]
 
-    guessing = [(0.0, math.log(classes)), (train[-1]["step"], math.log(classes))]
-    losses = {"training": curve(train, "loss"), "validation": curve(val, "loss"), "guessing": guessing}
-    errors = {"top-1": curve(val, "top1_error"), "top-5": curve(val, "top5_error")}
     steps = train[-1]["step"]
+    losses = {"training": curve(train, "loss"), "validation": curve(val, "loss")}
+    if classes:
+        losses["guessing"] = [(0.0, math.log(classes)), (steps, math.log(classes))]
+    errors = {name: curve(val, key) for key, name in ERRORS.items() if val and key in val[0]}
     return [
         _chart("Loss", losses, steps, "{:.3g}".format),
         _chart("Validation error", errors, steps, lambda error: f"{100 * error:.3g}%"),

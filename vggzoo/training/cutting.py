@@ -27,6 +27,17 @@ class Order(NamedTuple):
     short_side: int
     across: float
     down: float
+    centre: tuple[float, float] | None = None
+    """A point of the picture that the crop must contain."""
+
+
+class Frame(NamedTuple):
+    """Where a crop lies in its picture."""
+
+    size: tuple[int, int]
+    corner: tuple[float, float]
+    steps: tuple[float, float]
+    """The picture's pixels to one of the crop's, across and down."""
 
 
 class Patch(NamedTuple):
@@ -40,11 +51,24 @@ class Patch(NamedTuple):
     y_step: float = 1.0
 
 
+def frame_of(size: tuple[int, int], order: Order) -> Frame:
+    """The crop lies on whole pixels of the rescaled picture, at any of the places open to it with equal chance."""
+
+    def along(axis: int, length: int, place: float) -> tuple[float, float]:
+        step, first, last = size[axis] / length, 0, length - CROP
+        if order.centre:
+            pixel = min(max(int(order.centre[axis] / step), 0), length - 1)
+            first, last = max(first, pixel - CROP + 1), min(last, pixel)
+        return (first + int(place * (last - first + 1))) * step, step
+
+    width, height = scaled_size(size, order.short_side)
+    (left, x_step), (top, y_step) = along(0, width, order.across), along(1, height, order.down)
+    return Frame(size, (left, top), (x_step, y_step))
+
+
 def cut(image: Image.Image, order: Order, *, finish: bool) -> tuple[Image.Image, Patch]:
     """The pixels behind one crop of the rescaled picture. With `finish` they are always resized to the crop itself."""
-    width, height = scaled_size(image.size, order.short_side)
-    x_step, y_step = image.width / width, image.height / height
-    left, top = int(order.across * (width - CROP + 1)) * x_step, int(order.down * (height - CROP + 1)) * y_step
+    _, (left, top), (x_step, y_step) = frame_of(image.size, order)
     right, bottom = min(left + CROP * x_step, image.width), min(top + CROP * y_step, image.height)
     reach = max(x_step, y_step, 1)  # of the antialiasing filter
     if finish or reach > MOST_SHRINKING:
@@ -54,19 +78,23 @@ def cut(image: Image.Image, order: Order, *, finish: bool) -> tuple[Image.Image,
     return image.crop((x0, y0, x1, y1)), Patch(x1 - x0, y1 - y0, left - x0, top - y0, x_step, y_step)
 
 
-def fill(offset: int, orders: list[Order], as_stored: bool, finish: bool) -> tuple[list[Patch], dict[int, str]]:
-    """Write the patches end to end into the shared memory. An unreadable picture is black, and its reason is noted."""
-    patches, failures = [], {}
-    for index, order in enumerate(orders):
+def fill(offset: int, orders: list[Order], as_stored: bool, finish: bool) -> tuple[list[Patch], list[Frame | str]]:
+    """Write the patches end to end into the shared memory. An unreadable picture is black, and gives its reason."""
+    patches: list[Patch] = []
+    frames: list[Frame | str] = []
+    for order in orders:
         try:
-            pixels, patch = cut(read_image(order.path, as_stored=as_stored), order, finish=finish)
+            image = read_image(order.path, as_stored=as_stored)
+            pixels, patch = cut(image, order, finish=finish)
+            frames.append(frame_of(image.size, order))
         except UnreadableImage as error:
-            pixels, patch, failures[index] = Image.new("RGB", (CROP, CROP)), Patch(), error.reason
+            pixels, patch = Image.new("RGB", (CROP, CROP)), Patch()
+            frames.append(error.reason)
         packed = pixels.tobytes()
         _shared[offset : offset + len(packed)] = packed
         offset += len(packed)
         patches.append(patch)
-    return patches, failures
+    return patches, frames
 
 
 def start_worker(shared: Any) -> None:

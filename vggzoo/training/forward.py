@@ -1,12 +1,20 @@
 """The forward pass of training: from a batch of bytes to the outputs of fc8."""
 
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vggzoo.engine.building import choose_backend
+from vggzoo.engine.plan import Plan, fuse
+from vggzoo.models.names import named_layers
 from vggzoo.training.fused import compiled, fused_trunk
+
+Trunk = Callable[[Tensor], Tensor]
 
 
 def net_input(pixels: Tensor, flips: Tensor, offsets: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -15,16 +23,29 @@ def net_input(pixels: Tensor, flips: Tensor, offsets: Tensor, scale: Tensor, dty
     return ((pixels + offsets[:, None, None]) * scale).to(dtype).permute(0, 3, 1, 2)
 
 
+def frozen_trunk(model: Any, dtype: torch.dtype) -> Trunk:
+    """Convolutions that learn nothing need no gradients, so on a CPU they can run on the engine's quicker kernels."""
+    layers = dict(islice(named_layers(model).items(), len(model.features)))
+    plan = Plan(np.ones(3, np.float32), np.zeros(3, np.float32), fuse(layers))
+    backend, _ = choose_backend(plan, torch.device("cpu"), "bf16" if dtype == torch.bfloat16 else "fp32")
+
+    def trunk(x: Tensor) -> Tensor:
+        maps = backend.run(x.permute(0, 2, 3, 1).float().numpy(), flip=False, pooled=False)
+        return torch.from_numpy(np.concatenate(list(maps))).to(x.dtype).permute(0, 3, 1, 2)
+
+    return trunk
+
+
 class CropNet(nn.Module):
     """A VGG as it runs on 224×224 crops, sharing the model's parameters. `fuse` is the default on a GPU.
 
     fc6 and fc7 are stored as convolutions. On a crop they are plain matrix products, which are far quicker.
     """
 
-    def __init__(self, model: Any, dropout: float, fuse: bool | None = None) -> None:
+    def __init__(self, model: Any, dropout: float, fuse: bool | None = None, frozen: Trunk | None = None) -> None:
         super().__init__()
         device = model.head.fc.weight.device
-        self.model, self.dropout = model, dropout
+        self.model, self.dropout, self._frozen = model, dropout, frozen
         self._fuse = device.type == "cuda" if fuse is None else fuse
         # The trunk alone is compiled, so the fc layers' gradients, nine tenths of all, are exchanged while it runs.
         self._compiled_trunk = compiled(fused_trunk, device)
@@ -33,7 +54,7 @@ class CropNet(nn.Module):
         """fp32 (n, outputs), computed in the type of `x`."""
         model, trunk = self.model, self._compiled_trunk if self.training else fused_trunk
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
-            x = trunk(list(model.features), x) if self._fuse else model.features(x)
+            x = trunk(list(model.features), x) if self._fuse else (self._frozen or model.features)(x)
             window = model.pre_logits.fc1.kernel_size
             if x.shape[2:] != window:  # a plugin's net with other than five blocks
                 return model.forward_head(x).float()

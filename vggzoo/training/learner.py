@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from vggzoo.models.names import named_layers
-from vggzoo.training.forward import CropNet, net_input
+from vggzoo.training.forward import CropNet, frozen_trunk, net_input
 from vggzoo.training.fused import compiled
 from vggzoo.training.loader import Batch
 from vggzoo.training.objective import Classification
 from vggzoo.training.ranks import Ranks
 from vggzoo.training.recipe import CROP, Stage
+from vggzoo.training.regression import Regression
 from vggzoo.training.starts import freeze
 
 _MICRO_BATCH_OFF_GPU = 16  # a CPU gains nothing from more, and D then needs about 4 GB
@@ -28,7 +29,7 @@ class Learner:
         self,
         model: Any,
         stage: Stage,
-        objective: Classification,
+        objective: Classification | Regression,
         device: torch.device,
         dtype: torch.dtype,
         ranks: Ranks,
@@ -39,7 +40,8 @@ class Learner:
             torch._dynamo.config.optimize_ddp = False  # it would cut the compiled trunk into pieces
         freeze(model, stage.tune)
         self._model = model.to(device, memory_format=torch.channels_last)
-        self._net: nn.Module = CropNet(model, stage.dropout)
+        self._trunk = frozen_trunk(model, dtype) if device.type == "cpu" and stage.tune != "all" else None
+        self._net: nn.Module = CropNet(model, stage.dropout, frozen=self._trunk)
         if ranks.group:
             self._net = DistributedDataParallel(self._net, gradient_as_bucket_view=True)
         self._average = ModelEmaV3(model, stage.average, use_warmup=True) if stage.average else None
@@ -84,7 +86,7 @@ class Learner:
     @torch.no_grad()
     def tally(self, batch: Batch) -> Tensor:
         x = net_input(batch.pixels, batch.flips, batch.shifts - self._mean, self._scale, self._dtype)
-        return self._objective.tally(CropNet(self.result, 0).eval()(x), batch)
+        return self._objective.tally(CropNet(self.result, 0, frozen=self._trunk).eval()(x), batch)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self.state().values()]).all())

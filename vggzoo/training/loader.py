@@ -18,7 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vggzoo.data.datasets import Sample
 from vggzoo.errors import RunError
+from vggzoo.localisation import boxes
 from vggzoo.training import cutting
 from vggzoo.training.fused import compiled
 from vggzoo.training.pictures import Pictures
@@ -28,6 +30,8 @@ from vggzoo.training.sampling import Request
 
 _TASK = 16  # pictures that a worker takes at a time
 _TASKS_AHEAD = 4  # for each worker
+
+_Done = tuple[int, list[cutting.Patch], list[cutting.Frame | str]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,10 @@ class Batch:
     """(n,), bool. A picture that cannot be read keeps its place, so that no other's turn depends on it."""
     skipped: dict[str, str]
     """The path of each such picture, and the reason."""
+    samples: list[Sample]
+    frames: list[cutting.Frame | None]
+    targets: Tensor
+    """(n, 4): what a regressor should give for each sample's box, once the crop is flipped. Zeros without boxes."""
 
 
 def default_workers(device: torch.device) -> int:
@@ -79,7 +87,7 @@ class Loader(AbstractContextManager["Loader"]):
         tasks = self._submit(requests, waiting)
         running: deque[tuple[int, Future]] = deque()
 
-        def results() -> Iterator[tuple[int, list[cutting.Patch], dict[int, str]]]:
+        def results() -> Iterator[_Done]:
             while running:
                 slot, future = running[0]
                 patches, failures = future.result()
@@ -102,39 +110,59 @@ class Loader(AbstractContextManager["Loader"]):
         for request in requests:
             waiting.append(request)
             rows = zip(request.samples, request.short_sides.tolist(), request.places.tolist(), strict=True)
-            # pathlib would take a tenth of a core here
-            orders = [cutting.Order(os.path.join(self._root, s.path), side, *at) for s, side, at in rows]  # noqa: PTH118
+            orders = [
+                # pathlib would take a tenth of a core here
+                cutting.Order(os.path.join(self._root, s.path), side, x, y, _centre(s) if request.on_boxes else None)  # noqa: PTH118
+                for s, side, (x, y) in rows
+            ]
             for start in range(0, len(orders), _TASK):
                 slot, task = next(slots), orders[start : start + _TASK]
                 yield slot, self._pool.submit(cutting.fill, slot, task, self._as_stored, self._finish)
 
-    def _assemble(self, request: Request, done: Iterator[tuple[int, list[cutting.Patch], dict[int, str]]]) -> Batch:
+    def _assemble(self, request: Request, done: Iterator[_Done]) -> Batch:
         count, filled = len(request.samples), 0
         patches: list[cutting.Patch] = []
-        failures: dict[int, str] = {}
+        outcomes: list[cutting.Frame | str] = []
         # The copies wait for their own stream alone, so they overlap the steps that the device is still working on.
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             packed = torch.empty(count * self._picture_bytes, dtype=torch.uint8, device=self._device)
-            for slot, written, failed in islice(done, -(-count // _TASK)):
+            for slot, written, placed in islice(done, -(-count // _TASK)):
                 size = sum(3 * patch.width * patch.height for patch in written)
                 packed[filled : filled + size].copy_(self._ring[slot : slot + size])
-                failures |= {len(patches) + index: reason for index, reason in failed.items()}
+                outcomes += placed
                 patches += written
                 filled += size
             sizes = np.array([3 * patch.width * patch.height for patch in patches])
+            frames = [None if isinstance(outcome, str) else outcome for outcome in outcomes]
             columns = (
                 sizes.cumsum() - sizes,
                 np.array(patches, np.float32),
                 request.flips,
                 request.shifts.astype(np.float32),
                 np.array([self._numbers[str(sample.label)] for sample in request.samples]),
-                np.array([index not in failures for index in range(count)]),
+                np.array([frame is not None for frame in frames]),
+                _targets(request, frames),
             )
             sent = [torch.from_numpy(column).to(self._device) for column in columns]
         if self._stream:
             for tensor in (packed, *sent):
                 tensor.record_stream(torch.cuda.current_stream(self._device))
-        starts, geometry, flips, shifts, labels, readable = sent
+        starts, geometry, flips, shifts, labels, readable, targets = sent
         pixels = packed.view(-1, CROP, CROP, 3) if self._finish else self._resample(packed, starts, *filters(geometry))
-        skipped = {request.samples[index].path: reason for index, reason in failures.items()}
-        return Batch(pixels, flips, shifts, labels, readable, skipped)
+        skipped = {s.path: why for s, why in zip(request.samples, outcomes, strict=True) if isinstance(why, str)}
+        return Batch(pixels, flips, shifts, labels, readable, skipped, request.samples, frames, targets)
+
+
+def _centre(sample: Sample) -> tuple[float, float] | None:
+    box = sample.box
+    return ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2) if box else None
+
+
+def _targets(request: Request, frames: list[cutting.Frame | None]) -> np.ndarray:
+    """Each box is carried through the rescaling, the crop and the flip. It is not cut to the crop."""
+    targets = np.zeros((len(frames), 4), np.float32)
+    for row, (sample, frame) in enumerate(zip(request.samples, frames, strict=True)):
+        if sample.box and frame:
+            box = (boxes.clipped(np.array(sample.box), frame.size) - frame.corner * 2) / (frame.steps * 2)
+            targets[row] = boxes.encode(boxes.mirrored(box, CROP) if request.flips[row] else box)
+    return targets

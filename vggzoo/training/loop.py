@@ -16,6 +16,7 @@ from vggzoo.training.learner import Learner, fitting_batch
 from vggzoo.training.loader import Batch
 from vggzoo.training.objective import Classification
 from vggzoo.training.recipe import Stage
+from vggzoo.training.regression import Regression
 from vggzoo.training.sampling import Sampler
 from vggzoo.training.schedule import Plateau, set_rate
 from vggzoo.training.session import Session, Stopped
@@ -46,7 +47,8 @@ class Stepper:
     def __init__(self, session: Session, stage: Stage, model: Any, colours: Colours) -> None:
         self.session, self.stage, self.at = session, stage, Position()
         self.length = stage.length(len(session.pictures.train))
-        self.objective = Classification(stage, session.pictures)
+        pictures = session.pictures
+        self.objective = Classification(stage, pictures) if stage.regress == "none" else Regression(pictures)
         fitting = session.machine.micro_batch or fitting_batch(model, session.device, session.dtype)
         self.sampler = Sampler(stage, session.pictures, colours, session.seed, session.ranks, fitting)
         self.learner = Learner(model, stage, self.objective, session.device, session.dtype, session.ranks)
@@ -150,6 +152,8 @@ class StageLoop(Stepper):
         return list(values), max(signals)
 
     def _watch(self, loss: float, steps: int) -> None:
+        if not self.objective.blind_losses:
+            return
         least, most = self.objective.blind_losses
         before = self.at.stuck
         self.at.stuck = before + steps if least * (1 - _STUCK_MARGIN) < loss < most * (1 + _STUCK_MARGIN) else 0

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 
 from vggzoo.data.datasets import Dataset, Sample
 from vggzoo.errors import DataError
+from vggzoo.localisation.scoring import Truth, truths_of
 
 _HELD_SHARE, _MOST_HELD = 0.1, 50  # of each class; ILSVRC's own validation set has 50
 
@@ -24,21 +25,28 @@ class Pictures:
     held_out: bool
     """Whether `val` was taken from the training pictures, for want of a split of that name."""
     as_stored: bool = False
+    truths: dict[str, Truth] = field(default_factory=dict)
+    """Where the samples have boxes, all those of each validation picture."""
 
     def summary(self) -> dict[str, int | str]:
-        """The counts, and a digest of the names and labels that survives a move of the whole folder."""
+        """The counts, and a digest of the names, labels and boxes that survives a move of the whole folder."""
         digest = sha256()
         for sample in chain(self.train, self.val):
-            digest.update(ascii((sample.path, sample.label)).encode())
+            digest.update(ascii((sample.path, sample.label, *(sample.box or ()))).encode())
         counts = {"classes": len(self.classes), "train": len(self.train), "val": len(self.val)}
         return {**counts, "digest": digest.hexdigest()[:16]}
 
 
-def choose_pictures(dataset: Dataset, seed: int) -> Pictures:
-    dataset.require_classes()
-    train, val = _labelled(dataset.subset("train", None)), _labelled(dataset.subset("val"))
+def choose_pictures(dataset: Dataset, seed: int, objects: str = "none") -> Pictures:
+    """A sample is a picture or, with `objects`, a picture and one box: any, or the largest of each class in it."""
+    boxes = objects != "none"
+    if not (boxes and len(dataset.classes) == 1):  # where one kind of thing lies is worth learning
+        dataset.require_classes()
+    train, val = (_labelled(dataset.subset(*splits), boxes) for splits in (("train", None), ("val",)))
     classes = tuple(sorted({str(sample.label) for sample in train}))
-    if len(classes) < 2:
+    if boxes and not classes:
+        raise DataError(f"{dataset.root} has no training pictures with a labelled box. Add some.")
+    if not boxes and len(classes) < 2:
         raise DataError(f"{dataset.root} has training pictures of {len(classes)} classes. At least two are needed.")
     if strangers := sorted({str(sample.label) for sample in val} - set(classes)):
         raise DataError(
@@ -47,23 +55,41 @@ def choose_pictures(dataset: Dataset, seed: int) -> Pictures:
     first: dict[str, Sample] = {}
     for sample in chain(train, val):
         other = first.setdefault(sample.path, sample)
-        if other.label != sample.label:
+        if other.label != sample.label and not boxes:
             raise DataError(f'{sample.path} is both "{other.label}" and "{sample.label}". Give each picture one class.')
         if other.split != sample.split:
             raise DataError(f"{sample.path} is listed in two splits. Keep it in one.")
-    if val:
-        return Pictures(dataset.root, classes, train, val, held_out=False, as_stored=dataset.as_stored)
-    held = _hold_out(train, seed)
-    if not held:
-        raise DataError(f"{dataset.root} has too few pictures, or groups, to spare any for validation. Add some.")
-    train, val = (tuple(sample for sample in train if (_group(sample) in held) == side) for side in (False, True))
-    return Pictures(dataset.root, classes, train, val, held_out=True, as_stored=dataset.as_stored)
+    if held_out := not val:
+        held = _hold_out(train, seed)
+        if not held:
+            raise DataError(f"{dataset.root} has too few pictures, or groups, to spare any for validation. Add some.")
+        train, val = (tuple(sample for sample in train if (_group(sample) in held) == side) for side in (False, True))
+    truths = truths_of(Dataset(dataset.root, val))
+    if boxes:
+        train, val = _largest(train) if objects == "largest" else train, _largest(val)
+    return Pictures(dataset.root, classes, train, val, held_out, dataset.as_stored, truths)
 
 
-def _labelled(dataset: Dataset) -> tuple[Sample, ...]:
-    """Each picture once, since a list of boxes has a row for each object."""
-    rows = {(sample.path, sample.label, sample.split): sample for sample in dataset.samples if sample.label is not None}
-    return tuple(rows.values())
+def _labelled(dataset: Dataset, boxes: bool) -> tuple[Sample, ...]:
+    """Each box or else each picture once, since a list of boxes has a row for each object."""
+    rows = (sample for sample in dataset.samples if sample.label is not None)
+    if boxes:
+        return tuple(dict.fromkeys(sample for sample in rows if sample.box))
+    once = {(sample.path, sample.label, sample.split): sample for sample in rows}
+    return tuple(replace(sample, box=None) if sample.box else sample for sample in once.values())
+
+
+def _largest(samples: Sequence[Sample]) -> tuple[Sample, ...]:
+    """One for each picture and class. A regressor has one answer for it, and would learn the mean of several."""
+
+    def area(sample: Sample) -> float:
+        x0, y0, x1, y1 = sample.box or (0, 0, 0, 0)
+        return (x1 - x0) * (y1 - y0)
+
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample.path, sample.label].append(sample)
+    return tuple(max(group, key=area) for group in groups.values())
 
 
 def _group(sample: Sample) -> str:

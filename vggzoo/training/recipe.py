@@ -20,6 +20,8 @@ class Stage:
     start: Literal["random", "pretrained", "previous", "shallower"] = "random"
     init: Literal["normal", "glorot", "kaiming"] = "normal"
     tune: Literal["all", "fc", "fc8"] = "all"
+    objects: Literal["none", "largest", "all"] = "none"
+    regress: Literal["none", "shared", "per-class"] = "none"
 
     short_side: tuple[int, ...] = _within((256,), CROP, 2048)
     flip: bool = True
@@ -66,3 +68,8 @@ class Stage:
 class Recipe:
     name: str
     stages: tuple[Stage, ...]
+
+    @property
+    def objects(self) -> str:
+        """Which of a picture's boxes are samples. All stages agree on it."""
+        return self.stages[0].objects

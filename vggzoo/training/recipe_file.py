@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -49,7 +50,9 @@ def read_recipe(source: str | Path, changes: Sequence[str] = (), model: str | No
         if all("model" in table for table in own.values()):
             raise SettingError(f"Every stage of {path} names its own model. Use --set STAGE.model=NAME.")
         shared["model"] = model
-    return Recipe(path.stem, tuple(_chained([Stage(name, **_merged(shared, own[name])) for name in chosen], own)))
+    stages = tuple(_chained([Stage(name, **_merged(shared, own[name])) for name in chosen], own))
+    _check_regression(stages)
+    return Recipe(path.stem, stages)
 
 
 def _find(source: str) -> Path:
@@ -148,3 +151,19 @@ def _chained(stages: list[Stage], own: dict[str, Table]) -> Iterator[Stage]:
                 stage = replace(stage, model=before.model)
         yield stage
         before = stage
+
+
+def _check_regression(stages: Sequence[Stage]) -> None:
+    if len({stage.objects for stage in stages}) > 1:
+        raise SettingError("All stages learn from the same samples. Set objects once, for all of them.")
+    regresses = [stage.regress != "none" for stage in stages]
+    if regresses[0] or regresses != sorted(regresses):
+        raise SettingError(
+            "Ranking boxes needs a classifier, so a recipe's first stages must train one and only its last regress. "
+            "To keep a pretrained classifier as it is, give its stage epochs=0."
+        )
+    for stage in compress(stages, regresses):
+        if stage.objects == "none":
+            raise SettingError(f"Stage {stage.name} regresses boxes. Set objects to largest or all.")
+        if stage.mixup or stage.label_smoothing:
+            raise SettingError(f"Stage {stage.name} regresses boxes, so can have no mixup or label_smoothing.")

@@ -6,14 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vggzoo.data.datasets import Dataset
 from vggzoo.errors import RunError
 from vggzoo.files import exclusive
+from vggzoo.localisation.trained import Trained, mean_boxes
 from vggzoo.training.colours import Colours
 from vggzoo.training.loop import StageLoop
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.session import Listener, Machine, Session, noting_signals, opened
-from vggzoo.training.starts import starting_model
+from vggzoo.training.starts import outputs_of, starting_model
 from vggzoo.training.store import RunFolder
 from vggzoo.weights.folder import read_config, save_folder
 
@@ -48,7 +50,15 @@ def train(
                 _run_stage(session, recipe, stage, colours, folder, previous)
             previous = folder.model(stage)
         ranks.on_first(lambda: folder.checkpoint.unlink(missing_ok=True))
+        if recipe.stages[-1].regress != "none":
+            ranks.on_first(lambda: _describe_localiser(recipe, pictures, folder))
         return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in recipe.stages}
+
+
+def _describe_localiser(recipe: Recipe, pictures: Pictures, folder: RunFolder) -> None:
+    classifier = folder.model([stage for stage in recipe.stages if stage.regress == "none"][-1])
+    means = mean_boxes(Dataset(pictures.root, pictures.train, pictures.as_stored))
+    Trained(classifier.relative_to(folder.path).as_posix(), means).save(folder.path)
 
 
 def _check_ranks_agree(session: Session, recipe: Recipe, folder: RunFolder) -> None:
@@ -73,7 +83,7 @@ def _run_stage(
             folder.model(stage),
             origin=_origin(recipe, stage, session.pictures, settings),
             licence=settings.get("license") or "unknown",
-            class_names=session.pictures.classes,
+            class_names=outputs_of(stage, session.pictures.classes),
             interpolation="bilinear",
             short_side=stage.test_side,
             recipe={**asdict(recipe), "seed": session.seed, "data": session.pictures.summary()},

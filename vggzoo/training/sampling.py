@@ -33,6 +33,8 @@ class Request:
     """(n,), bool."""
     shifts: np.ndarray
     """(n, 3): what is added to R, G and B, in 0–255."""
+    on_boxes: bool = False
+    """Whether `places` ranges over only those crops that contain the centre of the sample's box, if it has one."""
 
 
 class Sampler:
@@ -103,6 +105,7 @@ class Sampler:
             places=draws[:, 1:3],
             flips=(draws[:, 3] < 0.5) & stage.flip,
             shifts=255 * stage.colour_shift * draws[:, 4:] @ self._axes,
+            on_boxes=True,
         )
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from vggzoo.errors import SettingError
+from vggzoo.evaluation.classes import BOX_OUTPUTS, labels_of
+from vggzoo.localisation.trained import output_names
 from vggzoo.models.names import named_layers
 from vggzoo.registry import load_model
 from vggzoo.training.colours import Colours
@@ -26,17 +28,13 @@ _INITS = {
 def starting_model(stage: Stage, classes: Sequence[str], colours: Colours, previous: Path | None, seed: int) -> Any:
     """The net on the CPU. Its `pretrained_cfg` holds the preprocessing, and the origin of any weights it inherits."""
     torch.manual_seed(seed)
+    outputs = outputs_of(stage, classes)
     if stage.start == "previous":
-        return load_model(str(previous))
+        return _with_outputs(load_model(str(previous)), outputs)
     if stage.start == "pretrained":
-        model = _vgg(stage.model, pretrained=True)
-        if list(model.pretrained_cfg.get("label_names") or ()) != list(classes):
-            model.reset_classifier(len(classes))
-            nn.init.normal_(model.head.fc.weight, std=0.001)  # small, so that its first errors spare the layers below
-            nn.init.zeros_(model.head.fc.bias)
-        return model
+        return _with_outputs(_vgg(stage.model, pretrained=True), outputs)
 
-    model = _vgg(stage.model, pretrained=False, num_classes=len(classes))
+    model = _vgg(stage.model, pretrained=False, num_classes=len(outputs))
     for layer in _weighted(model).values():
         _INITS[stage.init](layer.weight)  # type: ignore[operator]
         nn.init.zeros_(layer.bias)
@@ -50,6 +48,25 @@ def starting_model(stage: Stage, classes: Sequence[str], colours: Colours, previ
             ours.load_state_dict(theirs.state_dict())
         config = {key: shallow.pretrained_cfg.get(key) for key in config}  # type: ignore[union-attr,operator]
     model.pretrained_cfg = model.pretrained_cfg | config
+    return model
+
+
+def outputs_of(stage: Stage, classes: Sequence[str]) -> list[str]:
+    """The names of fc8's outputs."""
+    return list(classes) if stage.regress == "none" else output_names(classes, per_class=stage.regress == "per-class")
+
+
+def _with_outputs(model: Any, outputs: list[str]) -> Any:
+    """fc8 keeps its rows if it has one for every output: a synset's, or a shared regressor's for each class's box."""
+    rows = {name: row for row, name in enumerate(labels_of(model.pretrained_cfg, model.num_classes) or ())}
+    wanted = [name.rpartition(": ")[2] for name in outputs] if tuple(rows) == BOX_OUTPUTS else outputs
+    old = model.head.fc.state_dict()
+    model.reset_classifier(len(outputs))
+    if all(name in rows for name in wanted):
+        model.head.fc.load_state_dict({key: tensor[[rows[name] for name in wanted]] for key, tensor in old.items()})
+    else:
+        nn.init.normal_(model.head.fc.weight, std=0.001)  # small, so that its first errors spare the layers below
+        nn.init.zeros_(model.head.fc.bias)
     return model
 
 
