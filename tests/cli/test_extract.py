@@ -176,6 +176,41 @@ def test_a_killed_run_resumes_and_two_ranks_equal_one(vggzoo_cli, narrow_model, 
         assert results(tmp_path / name)["skipped"] == results(tmp_path / "unbroken")["skipped"] != []
 
 
+def test_a_score_stays_exactly_as_long_as_its_rows_and_labels(extract, photos, out):
+    extract(photos, "--svm")
+    extract(photos)
+    assert results(out)["metrics"]
+    assert (out / "predictions.jsonl").exists()
+    (photos / "red").rename(photos / "rouge")
+    extract(photos)
+    assert (results(out)["metrics"], results(out)["computed"]) == ({}, 0)
+    assert not (out / "predictions.jsonl").exists()
+
+
+def test_an_interruption_never_leaves_an_index_of_other_rows(extract, photos, out, monkeypatch):
+    extract(photos)
+    (photos / "blue/0.png").rename(photos / "red/moved.png")
+    monkeypatch.setattr("vggzoo.features.extraction.write_lines", lambda *_, **__: sys.exit(9))
+    extract(photos, status=9)
+    assert not (out / "index.jsonl").exists()
+
+
+def test_a_file_in_two_classes_and_a_class_lost_to_damage_are_named(extract, photos):
+    shutil.copy(photos / "red/0.png", photos / "blue/same.png")
+    assert "blue/same.png and red/0.png" in extract(photos, "--svm").out
+    for file in photos.glob("[rg]*/*"):
+        file.write_text("no")
+    assert "Skipped green/5.png" in extract(photos, "--svm", status=2).err
+
+
+def test_the_sample_neither_replaces_a_run_nor_becomes_data(vggzoo_cli, extract, narrow_model, photos, out):
+    flags = ["--model", narrow_model, "--scales", 32, "--out"]
+    assert vggzoo_cli("extract", *flags, photos / "runs/sample").status == 0
+    extract(photos)
+    assert results(out)["rows"] == 18
+    assert "Give DATA" in vggzoo_cli("extract", *flags, out).err
+
+
 def test_someone_elses_folder_and_a_second_process_are_refused(extract, photos, out):
     out.mkdir()
     (out / "results.json").write_text("my thesis")

@@ -11,6 +11,7 @@ from PIL import Image
 
 from tests import plain
 from tests.pictures import class_folders
+from vggzoo.cli.terminal import printable
 from vggzoo.errors import RunError
 from vggzoo.features.classifier import Classifier
 from vggzoo.weights.folder import save_folder
@@ -49,6 +50,7 @@ def test_a_runs_classifier_gives_its_margins_best_first(vggzoo_cli, run, tmp_pat
 def test_names_stay_text_in_the_terminal_and_in_a_spreadsheet(vggzoo_cli, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "photos")
     shown = vggzoo_cli("predict", ".", "--run", run).out
+    assert printable("10.00\u202fAM 猫\u3000.png") == "10.00\u202fAM 猫\u3000.png"
     assert "\x1b" not in shown
     assert r"[red]<b>\x1b[2J" in shown
     header, first, *_ = csv.reader(vggzoo_cli("predict", ".", "--run", run, "--csv").out.splitlines())

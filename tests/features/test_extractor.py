@@ -90,7 +90,7 @@ def test_wrong_settings_are_refused(narrow_model, options):
 def test_it_is_a_scikit_learn_transformer(narrow_model):
     images = [np.roll(plain.noise(40, 40, seed) // np.uint8([1, 4, 4]), seed % 2, axis=2) for seed in range(12)]
     labels = np.arange(12) % 2
-    pipeline = make_pipeline(Extractor(narrow_model, scales=(64,)), LinearSVC(C=100))
+    pipeline = make_pipeline(Extractor(narrow_model, scales=(64,)), LinearSVC(C=100, dual=False))
     search = GridSearchCV(pipeline, {"extractor__layer": ["relu2_2", "relu7"]}, cv=2, error_score="raise").fit(
         images, labels
     )
@@ -127,7 +127,7 @@ def test_a_resnet_gives_its_pooled_features_on_the_whole_picture(backbone, tmp_p
         Extractor(tmp_path, layer="pool5").fit()
 
 
-def test_a_vit_uses_its_own_transform_and_refuses_scales(backbone, tmp_path):
+def test_a_vit_uses_its_own_transform_and_refuses_scales(backbone, tmp_path, narrow_model):
     model = backbone("test_vit")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     model.reset_classifier(0)
@@ -135,3 +135,4 @@ def test_a_vit_uses_its_own_transform_and_refuses_scales(backbone, tmp_path):
     np.testing.assert_allclose(Extractor(tmp_path, flip=False).transform(IMAGES), expected, atol=1e-4)
     with pytest.raises(SettingError, match="one size only"):
         Extractor(tmp_path, scales=(256,)).fit()
+    assert Extractor([tmp_path, narrow_model], scales=(64, 96)).transform(IMAGES).shape[1] == expected.shape[1] + 2 * 64

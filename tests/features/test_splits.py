@@ -19,10 +19,11 @@ def test_groups_chain_through_either_column():
 def test_folds_never_part_a_group_and_test_no_row_twice(rows):
     labels, groups = map(np.array, zip(*rows, strict=True))
     splits = folds(signs(labels, 4), groups, np.ones(len(rows), bool), np.random.default_rng(0))
-    assert np.max(sum(split.test.astype(int) for split in splits)) <= 1
+    shared = np.array([len(set(groups[labels == label])) > 1 for label in labels])
+    assert (sum(split.test for split in splits) == shared).all()
     for train, test in splits:
         assert test.any()
-        assert (train ^ test).all()
+        assert not (train & test).any()
         assert not set(groups[train]) & set(groups[test])
 
 

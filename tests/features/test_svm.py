@@ -35,6 +35,19 @@ def test_the_sweep_reaches_linear_svcs_objective_for_every_class(clusters, width
         assert np.mean(solution.margins.argmax(axis=1) == best.predict(rows)) >= 0.995
 
 
+@pytest.mark.filterwarnings("error")
+def test_it_converges_on_nearly_equal_rows_and_on_copies_with_different_labels():
+    rows, labels = (1 + 0.02 * np.random.default_rng(0).normal(size=(20, 64)).astype(np.float32)) / 8, np.arange(20) % 3
+    rows[1] = rows[0]
+    solver, targets, best = Solver(rows), signs(labels), oracle(1000).fit(rows, labels)
+    *_, solution = solver.path(targets, np.full(20, 10), COSTS)
+    ours, theirs = (
+        objectives(*fit, rows, targets, np.full(20, 1000))
+        for fit in [solver.weights(solution.duals), (best.coef_, best.intercept_)]
+    )
+    assert (ours < 1.001 * theirs).all()
+
+
 def test_a_target_of_zero_counts_for_nothing(clusters):
     rows, labels = clusters([60, 60], 30)
     targets = signs(labels)

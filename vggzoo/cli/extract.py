@@ -7,6 +7,7 @@ from typer import Argument, Context, Option
 
 from vggzoo.cli.options import Device, Models, Out, Precision, Scales, Seed, Strict, command_line, parse_scales
 from vggzoo.cli.terminal import counting, note, say
+from vggzoo.errors import SettingError
 
 
 def extract(
@@ -34,7 +35,6 @@ def extract(
     seed: Seed = 0,
 ) -> None:
     """Compute descriptors of pictures and, with --svm, a score and a classifier."""
-    from vggzoo.errors import SettingError
     from vggzoo.features.descriptor import Settings
     from vggzoo.features.extraction import Extraction
     from vggzoo.features.protocols import protocol_named
@@ -47,12 +47,12 @@ def extract(
     combine = combine or (paper.combine if paper else "stack")
     box = bool(paper and paper.box) if box is None else box
     settings = Settings(tuple(model or [DEFAULT_MODEL]), layer, parse_scales(scales), combine, flip, box)
-    folder = out or default_folder(data or Path("digits"), [settings, protocol, precision, seed])
+    folder = out or default_folder(data or Path("digits"), [settings, protocol, precision, seed, data is None])
     job = Extraction(
         data or _sample(folder), folder, settings, paper, svm, strict, seed, device, precision, command_line(context)
     )
     with counting("Describing") as progress:
-        job.run(progress, lambda results: _present(folder, results))
+        job.run(progress, note, lambda results: _present(folder, results))
 
 
 def _sample(folder: Path) -> Path:
@@ -61,6 +61,8 @@ def _sample(folder: Path) -> Path:
     from vggzoo.runs.folder import claimed
 
     if is_leader():
+        if (folder / "features.npy").exists() and not (folder / "digits").exists():
+            raise SettingError(f"{folder} holds a run on other pictures, which the sample would replace. Give DATA.")
         note(f"No DATA was given, so this uses a built-in sample: {ABOUT}.")
         with claimed(folder, "extract"):
             write_sample(folder / "digits")
@@ -71,12 +73,6 @@ def _present(folder: Path, results: dict[str, Any]) -> None:
     from vggzoo.reports.extraction import headline, write_report
 
     write_report(folder / "report.html", results)
-    for skipped in results["skipped"]:
-        note(f"Skipped {skipped['path']}: {skipped['reason']}.")
     for line in (*headline(results), *results["remarks"]):
         say(line)
-    say(
-        f"Wrote {folder}: "
-        + ("classifier.safetensors, " if results["metrics"] else "")
-        + "features.npy and report.html."
-    )
+    say(f"Wrote {folder}: {'classifier.safetensors, ' * bool(results['metrics'])}features.npy and report.html.")

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from io import TextIOWrapper
 
 from typer import Typer
 
@@ -31,6 +32,8 @@ def about() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     warnings.formatwarning = lambda message, *_: f"Warning: {printable(message)}\n"
     try:
         app(arguments, prog_name="vggzoo", obj=sys.argv[1:] if arguments is None else arguments)

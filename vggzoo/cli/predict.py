@@ -5,13 +5,16 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from vggzoo.cli.options import Device, Models, Precision, Scales, Seed, Strict, Views, parse_scales
 from vggzoo.cli.terminal import counting, note, say, spreadsheet_text
 from vggzoo.errors import DataError, SettingError
+
+if TYPE_CHECKING:
+    from vggzoo.runs.filling import Item
 
 Printer = Callable[[str, list[str], list[float]], None]
 
@@ -43,13 +46,13 @@ def predict(
 
         classifier = Classifier.load(run)
         items = classifier.items(images)
-        files, results = [item.file for item in items], classifier.margins(items, device, precision)
+        files, results = list(map(_name, items)), classifier.margins(items, device, precision)
         classes, score = classifier.classes, "margin"
     else:
         from vggzoo.evaluation.fusion import Fusion
         from vggzoo.registry import DEFAULT_MODEL
 
-        files = find_images(images)
+        files = list(map(str, find_images(images)))
         fusion = Fusion(model or [DEFAULT_MODEL], views or "dense", parse_scales(scales), device, precision)
         results, classes, score = fusion(files), fusion.classes, "probability"
 
@@ -59,7 +62,7 @@ def predict(
         for done, (file, result) in enumerate(zip(files, results, strict=True), start=1):
             if not isinstance(result, UnreadableImage):
                 best = (-result).argsort(kind="stable")[:top]
-                show(str(file), [classes[index] for index in best], result[best].tolist())
+                show(file, [classes[index] for index in best], result[best].tolist())
             elif strict or len(files) == 1:
                 raise result
             else:
@@ -68,6 +71,14 @@ def predict(
             progress(done, len(files))
     if unread == len(files):
         raise DataError("None of the pictures can be read.")
+
+
+def _name(item: "Item") -> str:
+    """A box follows its picture's path as in a URL."""
+    if not item.box:
+        return str(item.file)
+    left, top, right, bottom = item.box
+    return f"{item.file}#xywh={left:g},{top:g},{right - left:g},{bottom - top:g}"
 
 
 def _print_json(path: str, labels: list[str], scores: list[float]) -> None:

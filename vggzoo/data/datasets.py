@@ -32,7 +32,7 @@ def open_dataset(
         dataset = read_ilsvrc(path, splits, boxes) or (read_voc(path) if boxes else read_folder(path))
     elif path.match("LOC_*_solution.csv"):
         raise DataError(f"{path} is one of Kaggle's tables for ILSVRC. Give the folder that it lies in.")
-    elif _is_list(path):
+    elif is_list(path):
         dataset = read_list(path)
     elif boxes:
         dataset = None
@@ -58,7 +58,7 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     for path in map(_existing, paths):
         if path.is_dir():
             found += (path.joinpath(*at, name) for at, names in pictures_by_folder(path).items() for name in names)
-        elif _is_list(path):
+        elif is_list(path):
             listed = read_list(path)
             found += map(listed.file, listed.samples)
         else:
@@ -74,5 +74,5 @@ def _existing(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def _is_list(path: Path) -> bool:
+def is_list(path: Path) -> bool:
     return path.suffix.lower() in _LIST_SUFFIXES and path.is_file()

@@ -26,7 +26,7 @@ def pictures_by_folder(root: Path, deep: bool = True) -> dict[Folder, list[str]]
     while waiting:
         folder = waiting.popleft()
         path = root.joinpath(*folder)
-        if (real := path.resolve()) in seen:
+        if (real := path.resolve()) in seen or (folder and _is_a_run(path)):
             continue
         seen.add(real)
         names = []
@@ -47,6 +47,11 @@ def pictures_by_folder(root: Path, deep: bool = True) -> dict[Folder, list[str]]
             f"There are no pictures in {root}. Give a folder of pictures or of class folders, or a CSV list."
         )
     return {folder: found[folder] for folder in sorted(found, key=lambda names: [_in_order(name) for name in names])}
+
+
+def _is_a_run(path: Path) -> bool:
+    """A run's folder may lie among the data, and hold pictures of its own."""
+    return any(os.path.exists(path / f".vggzoo-{command}") for command in ("extract", "localise"))  # noqa: PTH110
 
 
 def _in_order(name: str) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from torchvision.models import VGG as TorchvisionVGG
 
 from vggzoo.devices import choose_device
 from vggzoo.engine.building import choose_backend
-from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, fuse, pools
+from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, fuse, stride
 from vggzoo.engine.torch_backend import TorchBackend
 from vggzoo.errors import DataError, SettingError
 from vggzoo.models.names import named_layers
@@ -60,7 +60,7 @@ class Accelerated(nn.Module):
     def __init__(self, steps: list[Step], rest: nn.Module, device: torch.device, precision: str) -> None:
         super().__init__()
         assert isinstance(steps[0], Convolution)
-        self.channels, self.least_side = steps[0].weight.shape[1], 2 ** sum(map(pools, steps))
+        self.channels, self.least_side = steps[0].weight.shape[1], stride(steps)
         unchanged = np.ones(self.channels, np.float32), np.zeros(self.channels, np.float32)
         self.backend, self.precision = choose_backend(Plan(*unchanged, steps), device, precision)
         self.rest = rest.to(device, torch.float32).requires_grad_(False)

@@ -9,7 +9,7 @@ from timm.models import VGG
 from vggzoo.devices import choose_device, choose_dtype
 from vggzoo.engine.backbones import BackboneBackend
 from vggzoo.engine.engine import Backend, Engine, kernel_precision
-from vggzoo.engine.plan import Plan, fuse, pools
+from vggzoo.engine.plan import Plan, fuse, stride
 from vggzoo.engine.torch_backend import TorchBackend
 from vggzoo.models.names import layers_through
 
@@ -22,7 +22,7 @@ def build_engine(model: Any, layer: str | None = None, device: str = "auto", pre
         layer = layer or "relu7"
         plan = Plan(gain, shift, fuse(layers_through(model, layer)))
         backend, precision = choose_backend(plan, chosen, precision)
-        channels, least_side = plan.channels, 2 ** sum(map(pools, plan.steps))
+        channels, least_side = plan.channels, stride(plan.steps)
     else:
         precision = "fp32" if precision == "auto" else precision  # what bf16 costs is measured for VGG only
         backend = BackboneBackend(model, bool(layer), gain, shift, chosen, choose_dtype(precision, chosen))

@@ -1,6 +1,6 @@
 """A net as the engine sees it: convolutions that carry their batch norm, ReLU and pooling with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -101,6 +101,11 @@ def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
 
 def pools(step: Step) -> bool:
     return isinstance(step, nn.MaxPool2d) or (isinstance(step, Convolution) and step.pool)
+
+
+def stride(steps: Iterable[Step]) -> int:
+    """By how much the steps shrink a side, which is also the least side that they can take."""
+    return 2 ** sum(map(pools, steps))
 
 
 def length_after(step: Step, length: int) -> int:

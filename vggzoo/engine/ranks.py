@@ -1,5 +1,6 @@
 """Under `torchrun`, rank 0 runs the command and alone touches its folder. The other ranks only compute for it."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,17 +18,17 @@ _PATIENCE = timedelta(days=1)  # rank 0 may hash a million files before it has w
 
 
 def is_leader() -> bool:
-    return _alone() or os.environ["RANK"] == "0"
+    return is_alone() or os.environ["RANK"] == "0"
 
 
-def _alone() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") == "1"
+def is_alone() -> bool:
+    return "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 @contextmanager
 def joined() -> Iterator[None]:
     """Connect the ranks, if there are several."""
-    if _alone():
+    if is_alone():
         yield
         return
     import torch.distributed as dist
@@ -42,19 +43,28 @@ def share_out(work: Callable[[Sequence[T]], Iterator[R]], items: Sequence[T], te
 
     Rank 0's items count, and rank 0 gets all the results, in order. The others get none.
     """
-    if _alone():
+    if is_alone():
         yield from work(items)
         return
     import torch.distributed as dist
 
-    order: list[Any] = [items, terms]
-    dist.broadcast_object_list(order)
+    order: list[Any] = [items, json.dumps(terms, sort_keys=True)]
+    _together(dist.broadcast_object_list, order)
     items, rank, ranks = order[0], dist.get_rank(), dist.get_world_size()
-    if terms != order[1]:
+    if json.dumps(terms, sort_keys=True) != order[1]:
         raise RunError(f"Rank {rank} has other weights, settings or precision than rank 0. Give all the same command.")
     results = work(items[rank::ranks])
     for start in range(0, len(items), _ROUND * ranks):
         shares: list[Any] = [None] * ranks
-        dist.gather_object(list(islice(results, _ROUND)), shares if rank == 0 else None)
+        _together(dist.gather_object, list(islice(results, _ROUND)), shares if rank == 0 else None)
         if rank == 0:
             yield from islice(chain.from_iterable(zip_longest(*shares)), len(items) - start)
+
+
+def _together(collective: Callable[..., object], *arguments: object) -> None:
+    try:
+        collective(*arguments)
+    except RuntimeError as error:
+        raise RunError(
+            "Another rank has stopped. Put right what it reported, and run the same command again."
+        ) from error

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vggzoo.engine.plan import Convolution, Step, length_after, pools
+from vggzoo.engine.plan import Convolution, Step, length_after, pools, stride
 from vggzoo.engine.streams import batches
 
 _LENGTHS = 4  # a strip has one of this many lengths, since each new shape costs the device a search for kernels
@@ -36,8 +36,8 @@ class Strip:
 
     def assemble(self, device: torch.device) -> Tensor:
         """(height, width, channels) on the device, with arbitrary pixels in the gaps."""
-        first, stride = self.sources.to(device, non_blocking=True)
-        index = first + stride * torch.arange(self.breadth, device=device)[:, None]
+        first, pitch = self.sources.to(device, non_blocking=True)
+        index = first + pitch * torch.arange(self.breadth, device=device)[:, None]
         return self.pixels.to(device, non_blocking=True)[index if self.axis else index.T.contiguous()]
 
 
@@ -51,7 +51,7 @@ def reach(step: Step) -> int:
 class Packer:
     def __init__(self, steps: Sequence[Step], strip_pixels: int, flip: bool, pinned: bool) -> None:
         self.steps, self.strip_pixels, self.flip, self.pinned = steps, strip_pixels, flip, pinned
-        self.grid = 2 ** sum(map(pools, steps))
+        self.grid = stride(steps)
         self.slot = cache(self._slot)
 
     def __call__(self, views: Sequence[np.ndarray]) -> list[Strip]:
@@ -74,11 +74,11 @@ class Packer:
 
     def _slot(self, length: int) -> int:
         """Room for a picture and a gap that outlasts every pooling, up to where the next picture may start."""
-        needed, stride = length, 1
+        needed, cell = length, 1
         for step in self.steps:
             if reach(step):
-                needed = max(needed, (length + reach(step)) * stride)
-            length, stride = length_after(step, length), stride << pools(step)
+                needed = max(needed, (length + reach(step)) * cell)
+            length, cell = length_after(step, length), cell << pools(step)
         return _round_up(needed, self.grid)
 
     def _strip(self, views: Sequence[np.ndarray], members: list[int], axis: int, breadth: int) -> Strip:

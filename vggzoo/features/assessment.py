@@ -1,7 +1,7 @@
 """`--svm`: from descriptors and labels to a score, what lies behind it, and a classifier."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vggzoo.errors import DataError
-from vggzoo.features import findings, scoring, splits
+from vggzoo.features import findings, scoring
 from vggzoo.features.classifier import Classifier
 from vggzoo.features.descriptor import Settings
 from vggzoo.features.duplicates import twins
@@ -37,22 +37,24 @@ class Assessment:
 
 
 def assess(
-    task: Task, rows: np.ndarray, contents: Sequence[bytes], draws: Scheme | None, eleven_points: bool, seed: int
+    task: Task,
+    rows: np.ndarray,
+    contents: Sequence[bytes],
+    groups: np.ndarray,
+    draws: Scheme | None,
+    eleven_points: bool,
+    seed: int,
 ) -> Assessment:
     """Score on the protocol's `draws`, or else on the data's own split, or else by cross-validation."""
     random = np.random.default_rng(seed)
-    groups = splits.link(contents, [row.group for row in task.rows])
-    if draws:
-        scheme = replace(draws, splits=[splits.without_leaks(split, groups) for split in draws.splits])
-    else:
-        scheme = scoring.own_split(task) or scoring.cross_validation(task, groups, random)
+    scheme = draws or scoring.own_split(task) or scoring.cross_validation(task, groups, random)
     learnt = (task.targets[task.labelled if scheme.ours else scheme.splits[0].train] > 0).any(axis=0)
     if learnt.sum() < 2:
         raise DataError(f"Fewer than two classes in {task.root} have a readable picture to train on. Add pictures.")
 
     problem = Problem(Solver(rows), task.targets, groups, task.multi_label, eleven_points)
-    held_out, costs, final = scoring.run_scheme(problem, scheme, seed)
-    scores = problem.by_class(held_out.rows, held_out.margins)
+    held_out, costs, final = scoring.run_scheme(problem, scheme, task.labelled, seed)
+    scores = scoring.class_scores(problem, held_out)
     found = {
         **scoring.summarise(problem, held_out),
         "scheme": scheme.description,
@@ -62,8 +64,26 @@ def assess(
         "mistakes": findings.worst_mistakes(task, held_out),
         "duplicates": findings.duplicates(task, twins(rows, scheme.splits, random), contents),
     }
-    remarks = list(_remarks(task, scheme, learnt, scores, found["duplicates"]))
+    remarks = [*_remarks_on_labels(task, contents), *_remarks(task, scheme, learnt, scores, found["duplicates"])]
     return Assessment(task, held_out, *problem.solver.weights(final.duals), found, remarks)
+
+
+def _remarks_on_labels(task: Task, contents: Sequence[bytes]) -> Iterator[str]:
+    if unlabelled := np.count_nonzero(~task.labelled):
+        yield f"Pictures without a label, described but neither learnt nor scored: {unlabelled}."
+    if task.multi_label:
+        several = [row.path for row in compress(task.rows, (task.targets > 0).sum(axis=1) > 1)]
+        if several:
+            yield f"Scored by average precision, since {len(several)} pictures have several labels, as {several[0]} has."
+        return
+    first: dict[object, int] = {}
+    copies = (
+        (first.setdefault((contents[row], task.rows[row].box), row), row)
+        for row in np.flatnonzero(task.labelled).tolist()
+    )
+    if clashes := [(one, other) for one, other in copies if one != other and task.label(one) != task.label(other)]:
+        one, other = (task.rows[row].path for row in clashes[0])
+        yield f"Identical files with different labels: {len(clashes)}, such as {one} and {other}."
 
 
 def _remarks(
@@ -75,8 +95,8 @@ def _remarks(
     ]:
         if flags.any():
             yield f"{remark}: {', '.join(compress(task.classes, flags))}."
-    if unlabelled := np.count_nonzero(~task.labelled):
-        yield f"Pictures without a label, described but neither learnt nor scored: {unlabelled}."
+    if scheme.ours and any(row.split for row in task.rows):
+        yield "The data's own split is not used: it lacks readable, labelled pictures on one side."
     if duplicates["pairs"]:
         yield (
             f"Held-out pictures with a twin in training: {duplicates['identical']} identical and {duplicates['near']} "

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from vggzoo.data.datasets import find_images, open_dataset
+from vggzoo.data.datasets import find_images, is_list, open_dataset
 from vggzoo.data.images import UnreadableImage
 from vggzoo.errors import RunError, WeightsError
 from vggzoo.features.descriptor import Describer, Settings
@@ -37,7 +37,7 @@ class Classifier:
         """The pictures under `paths`. A classifier of boxes takes each box of a CSV list, and other pictures whole."""
         items: list[Item] = []
         for path in paths:
-            if self.settings.box and path.suffix.lower() == ".csv":
+            if self.settings.box and is_list(path):
                 listed = open_dataset(path)
                 items += (Item(listed.file(sample), sample.box) for sample in listed.samples)
             else:

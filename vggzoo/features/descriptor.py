@@ -55,7 +55,8 @@ class Describer:
     ) -> None:
         self.settings = settings
         self.nets = [Net(name, settings.layer, device, precision, as_stored) for name in settings.models]
-        self._scales = {net: net.scales(settings.scales, usual_scales) for net in self.nets}
+        scaled = [net for net in self.nets if not net.fixed_size] or self.nets  # else they refuse any scales
+        self._scales = {net: net.scales(settings.scales if net in scaled else None, usual_scales) for net in self.nets}
         self.scales = next((self._scales[net] for net in self.nets if not net.fixed_size), None)
 
     @property

@@ -10,12 +10,14 @@ import numpy as np
 from vggzoo.data.datasets import open_dataset
 from vggzoo.engine.ranks import is_leader, joined
 from vggzoo.errors import DataError
-from vggzoo.features import assessment, scoring
+from vggzoo.features import assessment
 from vggzoo.features.descriptor import Describer, Settings
 from vggzoo.features.protocols import Protocol
+from vggzoo.features.scoring import Scheme, drawn
+from vggzoo.features.splits import link, without_leaks
 from vggzoo.features.task import Task
-from vggzoo.runs.filling import Item, Progress, assist, fill
-from vggzoo.runs.folder import claimed, write_lines, write_results
+from vggzoo.runs.filling import Filled, Item, Progress, assist, fill
+from vggzoo.runs.folder import FORMAT, claimed, read_results, write_lines, write_results
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Extraction:
     command: str = ""
     """How the user asked for this, for the record."""
 
-    def run(self, progress: Progress, report: Callable[[dict[str, Any]], None]) -> None:
+    def run(self, progress: Progress, note: Callable[[str], None], report: Callable[[dict[str, Any]], None]) -> None:
         """Write the folder, and hand `report` the content of `results.json` while the folder is still held."""
         with joined():
             if not is_leader():
@@ -44,7 +46,7 @@ class Extraction:
             draws = self._draws(task)
             describer = self._describer()
             with claimed(self.out, "extract"):
-                report(self._write(task, draws, describer, progress))
+                report(self._write(task, draws, describer, progress, note))
 
     def _task(self) -> Task:
         if self.protocol:
@@ -58,9 +60,9 @@ class Extraction:
             raise DataError(f"{self.data} has no boxes. Give a CSV list with box columns, or leave out --box.")
         return task
 
-    def _draws(self, task: Task) -> scoring.Scheme | None:
-        if self.svm and self.protocol and self.protocol.draw:
-            return scoring.drawn(task, *self.protocol.draw, np.random.default_rng(self.seed))
+    def _draws(self, task: Task) -> Scheme | None:
+        if self.protocol and self.protocol.draw:
+            return drawn(task, *self.protocol.draw, np.random.default_rng(self.seed))
         return None
 
     def _describer(self) -> Describer:
@@ -69,12 +71,43 @@ class Extraction:
         return Describer(self.settings, self.device, self.precision, as_stored=True, usual_scales=self.protocol.scales)
 
     def _write(
-        self, task: Task, draws: scoring.Scheme | None, describer: Describer, progress: Progress
+        self, task: Task, draws: Scheme | None, describer: Describer, progress: Progress, note: Callable[[str], None]
     ) -> dict[str, Any]:
-        features, record = self.out / "features.npy", describer.record()
+        features, index = self.out / "features.npy", self.out / "index.jsonl"
+        findings = [self.out / name for name in ("results.json", assessment.PREDICTIONS, "report.html")]
         items = [Item(task.root / row.path, row.box if self.settings.box else None) for row in task.rows]
-        filled = fill(features, describer.width, record, describer, items, self.strict or bool(self.protocol), progress)
-        results = {
+        strict, terms = self.strict or bool(self.protocol), describer.record()
+        filled = fill(features, describer.width, terms, describer, items, strict, progress, None, [index, *findings])
+        results = self._results(task, describer, filled)
+        for skipped in results["skipped"]:
+            note(f"Skipped {skipped['path']}: {skipped['reason']}.")
+
+        task = task.keep(filled.kept)
+        groups = link(filled.contents, [row.group for row in task.rows])
+        if draws:
+            draws = replace(draws, splits=[without_leaks(split, groups) for split in draws.splits])
+        write_lines(index, _index(task, draws), dependents=findings)
+        # Findings that have outlived both steps are about these very rows and labels. They stand until replaced.
+        standing = read_results(self.out)
+        if standing.get("metrics") and standing.get("format") == FORMAT:
+            standing |= {key: results[key] for key in ("computed", "skipped", "data")}
+        else:
+            standing = results
+        standing = write_results(self.out, "extract", standing)
+        if not self.svm:
+            return standing
+
+        note("Training the SVM.")
+        rows, eleven_points = np.load(features, mmap_mode="r"), bool(self.protocol and self.protocol.eleven_points)
+        outcome = assessment.assess(task, rows, filled.contents, groups, draws, eleven_points, self.seed)
+        settings = replace(self.settings, models=terms["settings"]["models"], scales=describer.scales)
+        outcome.save(self.out, settings, [net.sha256 for net in describer.nets])
+        remarks = [*results["remarks"], *outcome.remarks]
+        return write_results(self.out, "extract", results | outcome.findings | {"remarks": remarks})
+
+    def _results(self, task: Task, describer: Describer, filled: Filled) -> dict[str, Any]:
+        record = describer.record()
+        return {
             "command": self.command,
             "data": str(task.root.resolve()),
             **record,
@@ -88,20 +121,6 @@ class Extraction:
             "paper": self.protocol and self.protocol.paper(record["settings"]["models"], self.settings.box),
             "metrics": {},
         }
-        task = task.keep(filled.kept)
-        write_lines(self.out / "index.jsonl", _index(task, draws))
-        (self.out / assessment.PREDICTIONS).unlink(missing_ok=True)
-        written = write_results(self.out, "extract", results)
-        if not self.svm:
-            return written
-
-        eleven_points = bool(self.protocol and self.protocol.eleven_points)
-        rows = np.load(features, mmap_mode="r")
-        outcome = assessment.assess(task, rows, filled.contents, draws, eleven_points, self.seed)
-        settings = replace(self.settings, models=record["settings"]["models"], scales=describer.scales)
-        outcome.save(self.out, settings, [net.sha256 for net in describer.nets])
-        remarks = [*written["remarks"], *outcome.remarks]
-        return write_results(self.out, "extract", results | outcome.findings | {"remarks": remarks})
 
     def _departures(self, used: dict[str, Any]) -> Iterator[str]:
         if self.protocol:
@@ -112,17 +131,19 @@ class Extraction:
 
 
 def _shown(value: object) -> str:
-    if isinstance(value, tuple):
-        return ",".join(map(str, value))
-    return {True: "on", False: "off", None: "the model's own"}.get(value, str(value))  # type: ignore[call-overload]
+    match value:
+        case tuple():
+            return ",".join(map(str, value))
+        case bool():
+            return "on" if value else "off"
+    return str(value or "the model's own")
 
 
-def _index(task: Task, draws: scoring.Scheme | None) -> Iterator[dict[str, Any]]:
+def _index(task: Task, draws: Scheme | None) -> Iterator[dict[str, Any]]:
     """Of several random splits, `split` gives the first."""
     for row, sample in enumerate(task.rows):
         split = sample.split
         if draws:
             split = "train" if draws.splits[0].train[row] else "test" if draws.splits[0].test[row] else None
-        yield {"path": sample.path, "label": task.label(row), "split": split} | (
-            {"box": sample.box} if sample.box else {}
-        )
+        box = {"box": sample.box} if sample.box else {}
+        yield {"path": sample.path, "label": task.label(row), "split": split, **box}

@@ -93,6 +93,8 @@ def _as_list(images: Any) -> list[Source]:
     shape: Sequence[int] = getattr(images, "shape", ())
     if len(shape) == 3 and shape[2] <= 4:
         raise DataError(f"An array of shape {tuple(shape)} looks like one picture. Give a list: transform([array]).")
-    if len(shape) == 2 and shape[1] == 1:
+    if len(shape) == 2 and shape[1] != 1:
+        raise DataError(f"Give a list of pictures or one column of paths, not a table of shape {tuple(shape)}.")
+    if len(shape) == 2:
         return np.asarray(images)[:, 0].tolist()  # a table's column of paths, as a ColumnTransformer hands it over
     return list(images)

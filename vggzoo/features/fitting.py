@@ -1,6 +1,7 @@
 """Appendix B's classifier: choose C on a held-out fifth of the training rows, then train on all of them."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,8 +31,7 @@ class Problem:
         """Only the rows flagged in `train` have any part in this."""
         c = self.choose_cost(train, random, costs) if len(costs) > 1 else costs[0]
         steps = [cost for cost in sorted(costs) if cost <= c]
-        *_, solution = self.solver.path(self.targets, self._row_weights(train), steps)
-        return solution
+        return deque(self.solver.path(self.targets, self._row_weights(train), steps), maxlen=1).pop()
 
     def choose_cost(self, train: np.ndarray, random: np.random.Generator, costs: Sequence[float]) -> float:
         """The best score wins, and of equal ones the least loss. If a fifth is few rows, others take a turn too."""

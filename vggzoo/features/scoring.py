@@ -1,6 +1,6 @@
 """An honest score: which rows are held out, and how the SVM does on them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,8 +62,14 @@ class HeldOut:
     folds: np.ndarray
     margins: np.ndarray
 
+    def by_fold(self) -> Iterator["HeldOut"]:
+        for chosen in (self.folds == fold for fold in np.unique(self.folds)):
+            yield HeldOut(self.rows[chosen], self.folds[chosen], self.margins[chosen])
 
-def run_scheme(problem: Problem, scheme: Scheme, seed: int) -> tuple[HeldOut, list[float], Solution]:
+
+def run_scheme(
+    problem: Problem, scheme: Scheme, labelled: np.ndarray, seed: int
+) -> tuple[HeldOut, list[float], Solution]:
     """The held-out predictions, each split's C, and the classifier to keep."""
     parts, costs = [], []
     for fold, split in enumerate(scheme.splits):
@@ -71,26 +77,30 @@ def run_scheme(problem: Problem, scheme: Scheme, seed: int) -> tuple[HeldOut, li
         parts.append((np.flatnonzero(split.test), np.full(split.test.sum(), fold), solution.margins[split.test]))
         costs.append(solution.c)
     if scheme.ours:
-        solution = problem.fit(
-            np.any(problem.targets, axis=1), np.random.default_rng(seed), [sorted(costs)[len(costs) // 2]]
-        )
+        solution = problem.fit(labelled, np.random.default_rng(seed), [sorted(costs)[len(costs) // 2]])
     return HeldOut(*map(np.concatenate, zip(*parts, strict=True))), costs, solution
+
+
+def class_scores(problem: Problem, held_out: HeldOut) -> np.ndarray:
+    """Each class's recall over all held-out predictions, or its mean average precision; NaN if it has none."""
+    if not problem.multi_label:
+        return problem.by_class(held_out.rows, held_out.margins)
+    # Each fold has a classifier of its own, so the margins of two folds cannot be ranked together.
+    by_fold = [problem.by_class(part.rows, part.margins) for part in held_out.by_fold()]
+    return np.ma.masked_invalid(by_fold).mean(axis=0).filled(np.nan)
 
 
 def summarise(problem: Problem, held_out: HeldOut) -> dict[str, Any]:
     """The metrics over all held-out predictions, and their deviation between the splits."""
 
-    def metrics(chosen: np.ndarray | slice) -> dict[str, float]:
-        rows, margins = held_out.rows[chosen], held_out.margins[chosen]
-        by_class = problem.by_class(rows, margins)
-        mean = float(np.nansum(by_class) / max(1, np.isfinite(by_class).sum()))
+    def metrics(part: HeldOut) -> dict[str, float]:
+        scores = class_scores(problem, part)
+        mean = float(np.nansum(scores) / max(1, np.isfinite(scores).sum()))
         if problem.multi_label:
             return {"mean_average_precision": mean}
-        return {
-            "mean_class_recall": mean,
-            "accuracy": float((problem.targets[rows, margins.argmax(axis=1)] > 0).mean()),
-        }
+        right = problem.targets[part.rows, part.margins.argmax(axis=1)] > 0
+        return {"mean_class_recall": mean, "accuracy": float(right.mean())}
 
-    overall, by_fold = metrics(slice(None)), [metrics(held_out.folds == fold) for fold in np.unique(held_out.folds)]
+    overall, by_fold = metrics(held_out), list(map(metrics, held_out.by_fold()))
     spread = {name: float(np.std([one[name] for one in by_fold], ddof=1)) for name in overall if len(by_fold) > 1}
     return {"metrics": overall, "spread": spread, "by_split": by_fold}

@@ -8,6 +8,7 @@ one matrix product gives every class's margins on every row, and with them the d
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,7 @@ _GAP = 2e-4
 """The objective is at most this fraction above its minimum."""
 _ROUNDS = 100
 _SWEEPS_A_ROUND = 200
+_PRODUCTS_A_ROUND = 10**7  # few rows can afford the many sweeps that nearly equal ones need
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,13 @@ class Solver:
             yield Solution(c, duals.copy(), margins.T.copy())
 
     def _solve(self, signs: np.ndarray, costs: np.ndarray, duals: np.ndarray, margins: np.ndarray) -> None:
-        def improve(index: int) -> bool:
+        def improve(rounds: int, index: int) -> bool:
             """One round for one class, unless it needs none."""
             sign, dual, margin = signs[index], duals[index], margins[index]
             gap, objective, chosen = _survey(sign, costs, dual, margin)
             if gap <= _GAP * objective:
                 return False
-            enough = max(_GAP * objective / 2, gap / 30)
+            enough = gap / (15 * rounds)  # ever stricter, since a sweep's own estimate of the gap can be far too low
             if self._gram is None:
                 _descend_on_rows(self.rows, chosen, sign, costs, dual, enough)
             else:
@@ -72,8 +74,8 @@ class Solver:
 
         unfinished = np.arange(len(signs))
         with workers(thread_count()) as pool:
-            for _ in range(_ROUNDS):
-                unfinished = unfinished[list(pool.map(improve, unfinished))]
+            for rounds in range(1, _ROUNDS + 1):
+                unfinished = unfinished[list(pool.map(partial(improve, rounds), unfinished))]
                 if not len(unfinished):
                     return
                 if self._gram is None:
@@ -133,7 +135,7 @@ def _descend_on_gram(
         for column, other in enumerate(chosen):
             block[place, column] = gram[row, other]
     own_margin, order = margin[chosen], np.arange(len(chosen))
-    for _ in range(_SWEEPS_A_ROUND):
+    for _ in range(max(_SWEEPS_A_ROUND, _PRODUCTS_A_ROUND // block.size)):
         np.random.shuffle(order)
         gap = 0.0
         for i in order:

@@ -32,27 +32,30 @@ def link(*columns: Sequence[Hashable | None]) -> np.ndarray:
 def folds(targets: np.ndarray, groups: np.ndarray, among: np.ndarray, random: np.random.Generator) -> list[Split]:
     """Stratified cross-validation of the rows `among`: each class's groups are dealt round the folds.
 
-    The only group of a class is never held out, since nothing would be left to learn the class from.
+    A class that has one group only is never tested, since nothing would be left to learn it from.
     """
     rows = np.flatnonzero(among)
     names, member_of = np.unique(groups[rows], return_inverse=True)
     has = np.zeros((len(names), targets.shape[1]), bool)
     positive_rows, positive_classes = np.nonzero(targets[rows] > 0)
     has[member_of[positive_rows], positive_classes] = True
-
-    fold_of, dealt = np.full(len(names), -1), 0
-    waiting = np.ones(len(names), bool)
     counts = has.sum(axis=0)
+
+    # A row is tested if it has a class that others have too, or no class at all.
+    tested = np.ones(len(rows), bool)
+    tested[positive_rows] = False
+    tested[positive_rows[counts[positive_classes] > 1]] = True
+    waiting = np.isin(np.arange(len(names)), member_of[tested])
+    fold_of, dealt = np.full(len(names), -1), 0
     for column in [*np.argsort(counts, kind="stable"), None]:  # rare classes first, and last the rows of no class
         hand = random.permutation(np.flatnonzero(waiting if column is None else waiting & has[:, column]))
-        waiting[hand] = False
-        if column is None or counts[column] > 1:
-            fold_of[hand] = (dealt + np.arange(len(hand))) % FOLDS
-            dealt += len(hand)
+        waiting[hand], fold_of[hand] = False, (dealt + np.arange(len(hand))) % FOLDS
+        dealt += len(hand)
 
-    row_fold = np.full(len(groups), -1)
-    row_fold[rows] = fold_of[member_of]
-    return [Split(among & (row_fold != fold), row_fold == fold) for fold in range(min(FOLDS, dealt))]
+    row_fold, row_tested = np.full(len(groups), -1), np.zeros(len(groups), bool)
+    row_fold[rows], row_tested[rows] = fold_of[member_of], tested
+    in_folds = (row_fold == fold for fold in range(min(FOLDS, dealt)))
+    return [Split(among & ~in_fold, in_fold & row_tested) for in_fold in in_folds if (among & ~in_fold).any()]
 
 
 def draw(targets: np.ndarray, train: int, test: int | None, random: np.random.Generator) -> Split:

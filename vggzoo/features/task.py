@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -40,11 +39,13 @@ class Task:
         return cls(dataset.root, list(numbers), dataset.classes, targets, bool(((targets > 0).sum(axis=1) > 1).any()))
 
     def keep(self, rows: Sequence[int]) -> "Task":
+        if len(rows) == len(self.rows):
+            return self
         return replace(self, rows=[self.rows[row] for row in rows], targets=self.targets[rows])
 
     def label(self, row: int) -> str | list[str] | None:
         """The class, or where rows can have several, the list of them."""
-        names = list(compress(self.classes, self.targets[row] > 0))
+        names = [self.classes[column] for column in np.flatnonzero(self.targets[row] > 0).tolist()]
         return names if self.multi_label else next(iter(names), None)
 
     @property

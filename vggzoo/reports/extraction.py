@@ -23,15 +23,15 @@ def headline(results: dict[str, Any]) -> Iterator[str]:
     yield f"{rows:,} descriptors of {results['width']:,} numbers from {models}{reuse}."
     if results["metrics"]:
         yield f"Linear SVM on {len(results['classes'])} classes, {results['scheme']}:"
-        yield from (f"  {name:<24}{figure}" for name, figure in _figures(results))
+        yield from (f"  {name:<24}{figure}  {source}".rstrip() for name, figure, source in _figures(results))
 
 
-def _figures(results: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _figures(results: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     for name, value in results["metrics"].items():
-        yield _METRICS[name], _percent(value, results["spread"].get(name))
+        yield _METRICS[name], _percent(value, results["spread"].get(name)), ""
     if paper := results["paper"]:
         source = f"{paper['nets']}, its own weights and scales, the whole of {results['protocol']}"
-        yield "The paper", f"{_percent(paper['score'], paper['spread'])}  ({source})"
+        yield "The paper", _percent(paper["score"], paper["spread"]), f"({source})"
 
 
 def _percent(value: float, spread: float | None) -> str:

@@ -12,9 +12,9 @@ import numpy as np
 
 from vggzoo.data.datasets import Box
 from vggzoo.data.images import UnreadableImage
-from vggzoo.engine.ranks import share_out
+from vggzoo.engine.ranks import is_alone, share_out
 from vggzoo.engine.streams import batches, run_ahead, workers
-from vggzoo.errors import DataError
+from vggzoo.errors import DataError, RunError
 from vggzoo.runs.rows import RowStore, key_of
 
 
@@ -50,10 +50,12 @@ def fill(
     strict: bool,
     progress: Progress,
     contents: Sequence[bytes] | None = None,
+    dependents: Sequence[Path] = (),
 ) -> Filled:
     """Write a row for each item to `path`. With `strict`, an unreadable picture is an error. See also `assist`.
 
-    `contents`, from an earlier `Filled`, spares hashing the same files again.
+    `contents`, from an earlier `Filled`, spares hashing the same files again. `dependents` are files that describe
+    the rows: if those change, they are removed.
     """
     failures: dict[bytes, UnreadableImage] = {}
     contents = contents or list(_contents(items))
@@ -61,10 +63,12 @@ def fill(
     with RowStore(path, width, terms) as store:
         missing = {key: item for key, item in zip(keys, items, strict=True) if key not in store}
         progress(0, len(missing))
-        results = share_out(work, list(missing.values()), terms)
+        results = share_out(work, [Item(file.absolute(), box) for file, box in missing.values()], terms)
         for done, (key, result) in enumerate(zip(missing, results, strict=True), start=1):
             if not isinstance(result, UnreadableImage):
                 store.add(key, result)
+            elif not is_alone() and not isinstance(next(work([missing[key]])), UnreadableImage):
+                raise RunError(f"Only rank 0 can read {result.name}. Put the data at the same path on every machine.")
             elif strict:
                 raise result
             else:
@@ -74,9 +78,9 @@ def fill(
         kept = [index for index, key in enumerate(keys) if key not in failures]
         if not kept:
             raise DataError(f"None of the pictures can be read. {next(iter(failures.values()))}")
-        store.finish([keys[index] for index in kept])
+        store.finish([keys[index] for index in kept], dependents)
     skipped = {index: failures[key].reason for index, key in enumerate(keys) if key in failures}
-    return Filled(kept, [contents[index] for index in kept], skipped, len(missing) - len(failures))
+    return Filled(kept, [contents[index] for index in kept], skipped, sum(keys[index] in missing for index in kept))
 
 
 def assist(terms: object, work: Work) -> None:

@@ -1,7 +1,9 @@
 """Choosing and claiming the folder that a command writes to."""
 
+import filecmp
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,9 +26,9 @@ def default_folder(data: Path, settings: object) -> Path:
 def claimed(folder: Path, command: str) -> Iterator[None]:
     """Hold a folder that is new, empty, or an earlier run of this command."""
     mark = folder / f".vggzoo-{command}"
-    if folder.is_dir() and not mark.exists():
+    if os.path.isdir(folder) and not os.path.exists(mark):  # noqa: PTH110, PTH112 (pathlib raises on a bad path)
         others = sorted(path.name for path in folder.glob("[!.]*"))
-        if others and not _is_run_of(folder, command):
+        if others and read_results(folder).get("run") != command:  # a copy may lack the hidden mark
             raise RunError(
                 f"{folder} holds files that `vggzoo {command}` did not write, such as {others[0]}. "
                 "Choose a new or empty folder for --out."
@@ -36,12 +38,12 @@ def claimed(folder: Path, command: str) -> Iterator[None]:
         yield
 
 
-def _is_run_of(folder: Path, command: str) -> bool:
-    """For a run that was copied without its hidden files."""
+def read_results(folder: Path) -> dict[str, Any]:
+    """Empty if the folder has none that can be read."""
     try:
-        return json.loads((folder / "results.json").read_bytes())["run"] == command
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
+        return dict(json.loads((folder / "results.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def write_results(folder: Path, command: str, results: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +52,10 @@ def write_results(folder: Path, command: str, results: dict[str, Any]) -> dict[s
     return results
 
 
-def write_lines(path: Path, records: Iterable[object]) -> None:
-    """A JSON object a line."""
-    with replacing(path) as draft, draft.open("w", encoding="ascii") as file:
-        file.writelines(json.dumps(record) + "\n" for record in records)
+def write_lines(path: Path, records: Iterable[object], dependents: Iterable[Path] = ()) -> None:
+    """A JSON object a line. If that changes the file, its `dependents` are removed first."""
+    with replacing(path) as draft:
+        with draft.open("w", encoding="ascii") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+        for dependent in () if path.exists() and filecmp.cmp(draft, path, shallow=False) else dependents:
+            dependent.unlink(missing_ok=True)

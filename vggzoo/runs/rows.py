@@ -12,6 +12,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,9 +44,9 @@ class RowStore(ExitStack):
     def __enter__(self) -> "RowStore":
         try:
             self._journal = self.enter_context(self._journal_path.open("a+b", buffering=0))
-            for label, file, offset in [*self._finished_rows(), *self._journal_rows()]:
-                if label == self._label(label[:_KEY], self._read(file, offset)):
-                    self._places[label[:_KEY]] = file, offset
+            self._finished_keys = [self._adopt(*row) for row in self._finished_rows()]
+            for row in self._journal_rows():
+                self._adopt(*row)
         except OSError as error:
             self.close()
             raise self._failure(error) from error
@@ -65,18 +66,37 @@ class RowStore(ExitStack):
             raise self._failure(error) from error
         self._places[key] = self._journal, offset + _LABEL
 
-    def finish(self, keys: Sequence[bytes]) -> None:
-        """Write the file with these rows in this order, and close the store."""
+    def finish(self, keys: Sequence[bytes], dependents: Sequence[Path] = ()) -> None:
+        """Make the file hold these rows in this order, and close the store. If it changes, `dependents` go first."""
+        if list(keys) != self._finished_keys:
+            self._rewrite(keys, dependents)
+        self.close()
+        self._journal_path.unlink()
+
+    def _rewrite(self, keys: Sequence[bytes], dependents: Sequence[Path]) -> None:
         with replacing(self._labels) as labels_draft, replacing(self.path) as rows_draft:
             with rows_draft.open("wb") as rows, labels_draft.open("wb") as labels:
-                header = {"descr": "<f4", "fortran_order": False, "shape": (len(keys), self.width)}
-                np.lib.format.write_array_header_1_0(rows, header)
+                rows.write(self._header(len(keys)))
                 for key in keys:
                     data = self._read(*self._places[key])
                     rows.write(data)
                     labels.write(self._label(key, data))
             self.close()  # Windows replaces no open file
-        self._journal_path.unlink()
+            for dependent in dependents:
+                dependent.unlink(missing_ok=True)
+
+    def _header(self, rows: int) -> bytes:
+        layout = {"descr": "<f4", "fortran_order": False, "shape": (rows, self.width)}
+        np.lib.format.write_array_header_1_0(header := BytesIO(), layout)
+        return header.getvalue()
+
+    def _adopt(self, label: bytes, file: BinaryIO, offset: int) -> bytes | None:
+        """A stored row's key, if its seal fits."""
+        key = label[:_KEY]
+        if label != self._label(key, self._read(file, offset)):
+            return None
+        self._places[key] = file, offset
+        return key
 
     def _label(self, key: bytes, data: bytes) -> bytes:
         return key + hashlib.sha256(self._terms + key + zlib.crc32(data).to_bytes(4)).digest()[:_SEAL]
@@ -89,9 +109,9 @@ class RowStore(ExitStack):
         if self.path.exists() and self._labels.exists():
             labels, file = self._labels.read_bytes(), self.enter_context(self.path.open("rb", buffering=0))
             count = len(labels) // _LABEL
-            start = file.seek(0, os.SEEK_END) - count * self._size
-            for row in range(count if start > 0 else 0):
-                yield labels[row * _LABEL : (row + 1) * _LABEL], file, start + row * self._size
+            header = self._header(count)
+            for row in range(count if file.read(len(header)) == header else 0):
+                yield labels[row * _LABEL : (row + 1) * _LABEL], file, len(header) + row * self._size
 
     def _journal_rows(self) -> Iterator[tuple[bytes, BinaryIO, int]]:
         record = _LABEL + self._size
