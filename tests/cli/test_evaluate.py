@@ -134,8 +134,8 @@ def test_a_picture_that_one_view_cannot_read_is_left_out_of_all(vggzoo_cli, pets
     command = ("evaluate", "pets", "--model", "one", "--scales", "64,96", "--out", "out", *QUICK)
     vggzoo_cli(*command)
     before = results(tmp_path / "out")["metrics"], (tmp_path / "out/index.jsonl").read_text()
-    monkeypatch.setattr("vggzoo.data.limits.MAX_RESCALED_PIXELS", 24_000)
-    plainly.picture(tmp_path / "pets/bee/<b>long.png", 20, 80)
+    monkeypatch.setattr("vggzoo.data.limits.MAX_RESCALED_PIXELS", 41_000)
+    plainly.picture(tmp_path / "pets/bee/<b>long.png", 20, 100)
     assert "Skipped bee/<b>long.png" in vggzoo_cli(*command).err
     assert (results(tmp_path / "out")["metrics"], (tmp_path / "out/index.jsonl").read_text()) == before
     assert "&lt;b&gt;long" in (tmp_path / "out/report.html").read_text()

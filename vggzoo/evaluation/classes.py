@@ -47,7 +47,7 @@ def outputs_for(classes: Sequence[str], labels: Sequence[str] | None, model: str
             "It knows ILSVRC's, which must be named as synsets, such as n01440764. For other classes, "
             "train a model with `vggzoo train finetune` or an SVM with `vggzoo extract --svm`."
             if is_ilsvrc(labels)
-            else f"Its classes are {', '.join(labels[:10])}{', ...' * (len(labels) > 10)}."
+            else f"Its classes are {', '.join(labels[:10])}{' and others' * (len(labels) > 10)}."
             + did_you_mean(strangers[0], labels)
         )
         raise DataError(
