@@ -20,21 +20,23 @@ class Race:
     time_plain: bool = False
 
     def run(self, rounds: int) -> dict[str, object]:
-        answers = {name: unit(contender()) for name, contender in self.contenders.items()}
+        answers = {name: contender() for name, contender in self.contenders.items()}
         seconds: dict[str, list[float]] = {name: [] for name in self.contenders if self.time_plain or name != PLAIN}
         for _ in range(rounds):
             for name in seconds:
                 start = time.perf_counter()
                 self.contenders[name]()
                 seconds[name].append(time.perf_counter() - start)
-        pictures = len(answers[PLAIN])
+        pictures, compared = len(answers[OURS]), seconds if PLAIN in answers else ()
         return {
             "title": self.title,
             "target": self.target,
             "unit": "ms",
             "pictures": pictures,
             "medians": {name: 1000 * statistics.median(times) / pictures for name, times in seconds.items()},
-            "cosines": {name: float((answers[name] * answers[PLAIN]).sum(axis=1).min()) for name in seconds},
+            "cosines": {
+                name: float((unit(answers[name]) * unit(answers[PLAIN])).sum(axis=1).min()) for name in compared
+            },
         }
 
 

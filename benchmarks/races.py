@@ -16,6 +16,8 @@ from benchmarks import peers
 from benchmarks.race import OURS, PLAIN, Race, unit
 from vggzoo.errors import WeightsError
 from vggzoo.evaluation.fusion import Fusion
+from vggzoo.localisation.localiser import Localiser
+from vggzoo.localisation.trained import Trained, output_names
 from vggzoo.registry import load_model
 from vggzoo.weights.folder import save_folder
 
@@ -139,6 +141,24 @@ def evaluation(bench: Bench, views: str, count: int) -> Race:
     return Race(f"{views} evaluation, D, Q=256{remark}", 2, contenders | {OURS: lambda: np.stack(list(ours(files)))})
 
 
+def localisation(bench: Bench, count: int) -> Race:
+    """D stands in for both of a run's nets. The peers only run them; our time includes merging the boxes."""
+    (name, model, remark), files, run = net(bench, "D"), bench.some(count), bench.scratch / "localiser"
+    classes, about = [str(index) for index in range(1000)], {"origin": "D", "licence": "bsd-3-clause"}
+    save_folder(load_model(name), run / "classifier", class_names=classes, **about)
+    save_folder(load_model(name, num_classes=4), run, class_names=output_names(classes, per_class=False), **about)
+    Trained("classifier", {}).save(run)
+    ours = Localiser([run], device="cpu")
+
+    def three_passes(file: Path) -> list[np.ndarray]:
+        [both] = with_flips([256], file)
+        return [both, both[:1]]
+
+    others = cpu_peers(model, logits=True)
+    contenders = {peer: partial(one, three_passes, files) for peer, one in others.items() if peer != PLAIN}
+    return Race(f"dense localisation, D, Q=256{remark}", 2, contenders | {OURS: lambda: list(ours(files))})
+
+
 def accelerated(bench: Bench, batch: int, count: int) -> Race:
     _, model, remark = net(bench, "D")
     crops = np.stack([with_flips([256], file)[0][0, :224, :224] for file in bench.some(count)])
@@ -181,6 +201,7 @@ CPU_ROWS: dict[str, Callable[[Bench], Race]] = {
     "large-photos": partial(large_photos, count=16),
     "dense": partial(evaluation, views="dense", count=16),
     "multi-crop": partial(evaluation, views="multi-crop", count=1),
+    "localisation": partial(localisation, count=8),
     "accelerate-32": partial(accelerated, batch=32, count=32),
     "accelerate-1": partial(accelerated, batch=1, count=8),
 }

@@ -24,7 +24,7 @@ def speed_table(results: dict[str, Any]) -> str:
         peer = min((name for name in medians if name != OURS), key=medians.get)
         ratio, target = medians[peer] / medians[OURS], result["target"]
         verdict = f"{target}×" + ("" if ratio >= target else ", **missed**")
-        cosine = f"{result['cosines'][OURS]:.6f}" if "cosines" in result else ""
+        cosine = f"{result['cosines'][OURS]:.6f}" if result.get("cosines") else ""
         theirs = f"{_amount(medians[peer], unit)} ({peer})"
         return [result["title"], _amount(medians[OURS], unit), theirs, f"**{ratio:.2f}×**", verdict, cosine]
 

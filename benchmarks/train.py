@@ -34,9 +34,10 @@ from vggzoo.training.colours import Colours, measure_colours
 from vggzoo.training.loader import Batch, default_workers
 from vggzoo.training.loop import Stepper
 from vggzoo.training.pictures import Pictures
-from vggzoo.training.recipe import CROP, Recipe, Stage
+from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.session import Listener, Machine, Session, opened
 from vggzoo.training.starts import starting_model
+from vggzoo.weights.record import CROP
 
 CLASSES = tuple(f"n{number:08}" for number in range(1000))
 Steps = Iterator[object]

@@ -24,7 +24,7 @@ def guards(monkeypatch):
     """Every buffer starts full of NaN and lies between more of it: a stray read shows in the result, a write here."""
     margins = []
 
-    def allocate(shape, dtype):
+    def allocate(shape, dtype, scratch=None):
         size = math.prod(shape) * np.dtype(dtype).itemsize
         memory = np.full(size + 2 * GUARD + LINE, 0xFF, np.uint8)
         start = GUARD + -memory.ctypes.data % LINE

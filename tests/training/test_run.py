@@ -1,4 +1,5 @@
 import math
+import multiprocessing
 import shutil
 from dataclasses import replace
 
@@ -79,3 +80,53 @@ def test_a_folder_that_holds_another_model_is_left_alone(pictures, narrow_model,
     with pytest.raises(RunError, match="something else"):
         train(narrow_a("steps=1"), pictures, out, machine=CPU)
     assert (out / "model.safetensors").read_bytes() == (narrow_model / "model.safetensors").read_bytes()
+
+
+def test_a_stage_folder_that_is_no_longer_needed_may_be_deleted(pictures, tmp_path):
+    changes = ["a.model=vgg_narrow_a", "stages=a,s256,s384", "init=glorot", "batch=2", "steps=1"]
+    recipe = read_recipe("ilsvrc", changes, "vgg_narrow_b")
+    train(recipe, pictures, tmp_path, machine=CPU)
+    weights, metrics = load_file(tmp_path / "model.safetensors"), records(tmp_path, "val")
+    shutil.rmtree(tmp_path / "stages/a")
+    (tmp_path / "config.json").unlink()
+    assert list(train(recipe, pictures, tmp_path, machine=CPU)) == ["s256", "s384"]
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), weights, rtol=0, atol=0)
+    assert records(tmp_path, "val") == metrics
+
+
+def test_another_tools_run_json_is_left_alone(pictures, tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    with pytest.raises(RunError, match="another --out"):
+        train(narrow_a("steps=1"), pictures, tmp_path, machine=CPU)
+    assert (tmp_path / "run.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_dead_worker_ends_the_run_with_a_message(pictures, tmp_path, victim):
+    class Killer(Listener):
+        def recorded(self, record):
+            if record["step"] == 8:
+                sorted(multiprocessing.active_children(), key=lambda child: child.pid)[victim].kill()
+
+    with pytest.raises(RunError, match="process died"):
+        recipe = narrow_a("steps=200", "validate_every=100", "batch=1")
+        train(recipe, pictures, tmp_path, machine=replace(CPU, workers=2), listener=Killer())
+
+
+def test_a_net_as_shallow_as_a_is_trained_in_its_place():
+    stages = read_recipe("ilsvrc", model="vgg_a_lrn_repro").stages
+    assert [(stage.start, stage.model) for stage in stages[:2]] == [
+        ("random", "vgg_a_lrn_repro"),
+        ("previous", "vgg_a_lrn_repro"),
+    ]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("net", "tune"), [("a_lrn", "all"), ("d_bn", "all"), ("a", "fc8")])
+def test_a_step_on_cuda_moves_the_weights_as_on_the_cpu(pictures, tmp_path, net, tune):
+    steps = {"start": ("cpu", 0), "cpu": ("cpu", 1), "cuda": ("cuda", 1)}
+    for name, (device, count) in steps.items():
+        recipe = narrow_a(f"a.model=vgg_narrow_{net}", f"tune={tune}", "dropout=0", "epochs=0", f"steps={count}")
+        train(recipe, pictures, tmp_path / name, machine=replace(CPU, device=device))
+    start, cpu, cuda = (load_file(tmp_path / name / "model.safetensors")["head.fc.weight"] for name in steps)
+    assert (cuda - cpu).norm() < 0.05 * (cpu - start).norm()

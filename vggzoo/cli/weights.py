@@ -62,6 +62,7 @@ def export(
     out: Annotated[Path, Option(help="The ONNX file to write.")],
     layer: Annotated[list[str] | None, Option(help="An output, such as relu7; repeatable. Default: fc8.")] = None,
     normalise: Annotated[bool, Option("--normalise", help="Take RGB in 0-1, and normalise it inside.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is already there.")] = False,
 ) -> None:
     """Write a model as ONNX, with free batch and image size."""
     from vggzoo.registry import load_model
@@ -69,6 +70,8 @@ def export(
 
     if out.suffix != ".onnx":
         raise SettingError(f"The only format is ONNX, so --out must end in .onnx, unlike {out}.")
+    if out.is_file() and not overwrite:
+        raise SettingError(f"{out} exists already. Choose another --out, or add --overwrite.")
     export_onnx(load_model(model), out, layers=layer, normalise=normalise)
     say(f"{out}: takes {'RGB in 0–1' if normalise else 'RGB normalised by the mean and std in its metadata'}")
 

@@ -37,14 +37,13 @@ class Extraction:
     def run(self, progress: Progress, note: Callable[[str], None], report: Callable[[dict[str, Any]], None]) -> None:
         """Write the folder, and hand `report` the content of `results.json` while the folder is still held."""
         with joined():
-            if not is_leader():
-                describer = self._describer()
-                assist(describer.record(), describer)
-                return
             # Whatever can be wrong with the request is found before the long part.
             task = self._task()
             draws = self._draws(task)
-            describer = self._describer()
+            describer = self._describer(task)
+            if not is_leader():
+                assist(describer.record(), describer)
+                return
             with claimed(self.out, "extract"):
                 report(self._write(task, draws, describer, progress, note))
 
@@ -52,7 +51,7 @@ class Extraction:
         if self.protocol:
             task = self.protocol.read(self.data)
         else:
-            dataset = open_dataset(self.data)
+            dataset = open_dataset(self.data, boxes=self.settings.box)
             if self.svm:
                 dataset.require_classes()
             task = Task.of(dataset, self.settings.box)
@@ -65,9 +64,9 @@ class Extraction:
             return drawn(task, *self.protocol.draw, np.random.default_rng(self.seed))
         return None
 
-    def _describer(self) -> Describer:
+    def _describer(self, task: Task) -> Describer:
         if not self.protocol:
-            return Describer(self.settings, self.device, self.precision)
+            return Describer(self.settings, self.device, self.precision, as_stored=task.as_stored)
         return Describer(self.settings, self.device, self.precision, as_stored=True, usual_scales=self.protocol.scales)
 
     def _write(

@@ -18,6 +18,7 @@ class Task:
     """(rows, classes): 1 where the row is of the class, −1 where it is not, and 0 where that is not to count."""
     multi_label: bool
     remarks: Sequence[str] = ()
+    as_stored: bool = False
 
     @classmethod
     def of(cls, dataset: Dataset, boxes: bool = False) -> "Task":
@@ -36,7 +37,8 @@ class Task:
             targets[row] = -1
         for row, column in labelled:
             targets[row, column] = 1
-        return cls(dataset.root, list(numbers), dataset.classes, targets, bool(((targets > 0).sum(axis=1) > 1).any()))
+        multi_label = bool(((targets > 0).sum(axis=1) > 1).any())
+        return cls(dataset.root, list(numbers), dataset.classes, targets, multi_label, as_stored=dataset.as_stored)
 
     def keep(self, rows: Sequence[int]) -> "Task":
         if len(rows) == len(self.rows):

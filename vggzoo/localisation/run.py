@@ -76,7 +76,10 @@ class Localisation:
             with claimed(self.out, "localise"):
                 paths, file = list(pictures.truths), self.out / "rows.npy"
                 items = [Item(pictures.root / path) for path in paths]
-                filled = fill(file, localiser.width, localiser.record(), work, items, self.strict, progress)
+                stale = [self.out / name for name in ("boxes.jsonl", "results.json", "report.html")]
+                filled = fill(
+                    file, localiser.width, localiser.record(), work, items, self.strict, progress, None, stale
+                )
                 kept = {paths[index]: row for index, row in zip(filled.kept, np.load(file, mmap_mode="r"), strict=True)}
                 drawings = self._draw(pictures, localiser, kept)
                 lines = [_line(path, localiser.found(row), pictures, drawings.get(path)) for path, row in kept.items()]

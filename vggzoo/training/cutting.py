@@ -8,12 +8,13 @@ import multiprocessing
 import os
 import signal
 import threading
+from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 from vggzoo.data.images import UnreadableImage, read_image, scaled_size
-from vggzoo.training.recipe import CROP
+from vggzoo.weights.record import CROP
 
 MOST_SHRINKING = 2
 """A patch that needs more is resized by the worker, being slower to send than to resize."""
@@ -95,6 +96,18 @@ def fill(offset: int, orders: list[Order], as_stored: bool, finish: bool) -> tup
         offset += len(packed)
         patches.append(patch)
     return patches, frames
+
+
+class _Worker(SpawnProcess):
+    def terminate(self) -> None:
+        """A pool ends the others in this way when one has died, and ours ignore SIGTERM."""
+        self.kill()
+
+
+class WorkerContext(SpawnContext):
+    """Spawned, since a fork would inherit CUDA's state and the run's lock."""
+
+    Process = _Worker
 
 
 def start_worker(shared: Any) -> None:

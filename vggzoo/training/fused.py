@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vggzoo.devices import convolve_and_rectify
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 _DEAD = 4  # in place of a window's winning corner, where ReLU lets no gradient through
 
@@ -67,12 +69,8 @@ class _BiasReluPool(torch.autograd.Function):
 
 @torch.library.custom_op("vggzoo::conv_relu", mutates_args=())
 def _conv_relu(x: Tensor, weight: Tensor, bias: Tensor, margin: int) -> Tensor:
-    """cuDNN adds the bias and applies ReLU as it writes. PyTorch has that kernel, but no gradient for it."""
-    bias = bias.to(x.dtype)
-    if x.is_cuda and torch.version.cuda:
-        y = torch.cudnn_convolution_relu(x, weight, bias, (1, 1), (margin, margin), (1, 1), 1)
-    else:
-        y = functional.conv2d(x, weight, bias, padding=margin).relu_()
+    """The fused kernel has no gradient of its own."""
+    y = convolve_and_rectify(x, weight, bias.to(x.dtype), margin)
     return y.contiguous(memory_format=torch.channels_last)
 
 

@@ -16,9 +16,10 @@ from vggzoo.training.fused import compiled
 from vggzoo.training.loader import Batch
 from vggzoo.training.objective import Classification
 from vggzoo.training.ranks import Ranks
-from vggzoo.training.recipe import CROP, Stage
+from vggzoo.training.recipe import Stage
 from vggzoo.training.regression import Regression
 from vggzoo.training.starts import freeze
+from vggzoo.weights.record import CROP
 
 _MICRO_BATCH_OFF_GPU = 16  # a CPU gains nothing from more, and D then needs about 4 GB
 _LARGEST_MAP = 2**31  # elements; cuDNN's quick kernels index with 32 bits
@@ -39,6 +40,7 @@ class Learner:
             torch.backends.cudnn.benchmark = True
             torch._dynamo.config.optimize_ddp = False  # it would cut the compiled trunk into pieces
         freeze(model, stage.tune)
+        model.pre_logits.drop.p = model.head.drop.p = stage.dropout
         self._model = model.to(device, memory_format=torch.channels_last)
         self._trunk = frozen_trunk(model, dtype) if device.type == "cpu" and stage.tune != "all" else None
         self._net: nn.Module = CropNet(model, stage.dropout, frozen=self._trunk)

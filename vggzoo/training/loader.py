@@ -4,7 +4,6 @@ Worker processes write into a ring of shared memory that lasts the whole run. Py
 each batch and copies it twice, and at 5,000 pictures a second the cores have no time for that.
 """
 
-import multiprocessing
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -24,9 +23,9 @@ from vggzoo.localisation import boxes
 from vggzoo.training import cutting
 from vggzoo.training.fused import compiled
 from vggzoo.training.pictures import Pictures
-from vggzoo.training.recipe import CROP
 from vggzoo.training.resampling import filters, resample
 from vggzoo.training.sampling import Request
+from vggzoo.weights.record import CROP
 
 _TASK = 16  # pictures that a worker takes at a time
 _TASKS_AHEAD = 4  # for each worker
@@ -73,7 +72,7 @@ class Loader(AbstractContextManager["Loader"]):
 
         slot = _TASK * self._picture_bytes
         self._slots = range(0, workers * _TASKS_AHEAD * slot, slot)
-        context = multiprocessing.get_context("spawn")  # a fork would inherit CUDA's state and the run's lock
+        context = cutting.WorkerContext()
         shared = context.RawArray("B", self._slots.stop)
         self._ring = torch.frombuffer(shared, dtype=torch.uint8)
         self._pool = ProcessPoolExecutor(workers, context, cutting.start_worker, (shared,))

@@ -74,6 +74,9 @@ class StageLoop(Stepper):
             self.learner.restore(tensors)
             self.at = Position(plateau=Plateau(**position.pop("plateau")), **position)
         session.ranks.on_first(lambda: folder.rewind(stage, self.at.records))
+        session.skipped |= session.ranks.on_first(
+            lambda: {record["path"]: record["reason"] for record in folder.records() if record["kind"] == "skipped"}
+        )
 
     def run(self) -> dict[str, float]:
         """Train to the end, and return the last validation's scores."""
@@ -130,9 +133,9 @@ class StageLoop(Stepper):
 
     def _noted(self, batch: Batch) -> Batch:
         self._skipped |= batch.skipped
-        lost = len(batch.skipped) == len(batch.labels)
+        lost = not any(batch.frames)
         self._unreadable_run = self._unreadable_run + len(batch.labels) if lost else 0
-        if self._unreadable_run >= _MOST_UNREADABLE:
+        if batch.skipped and self._unreadable_run >= _MOST_UNREADABLE:
             path, reason = batch.skipped.popitem()
             raise DataError(
                 f"{self._unreadable_run} pictures in a row cannot be read, such as {path}: {reason}. "
@@ -188,5 +191,6 @@ class StageLoop(Stepper):
         kept = " The last good checkpoint is kept." if self._folder.checkpoint.is_file() else ""
         raise RunError(
             f"The loss is not finite by step {self.at.step} of stage {self.stage.name}.{kept} "
-            f"Try a learning_rate below {self.stage.learning_rate:g}, or a warmup."
+            f"Try a learning_rate below {self.stage.learning_rate:g}, or a warmup, with a new --out. A finished stage "
+            "carries over with --set STAGE.model=ITS_FOLDER --set STAGE.start=pretrained --set STAGE.epochs=0."
         )

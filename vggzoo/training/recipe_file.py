@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
-from itertools import compress
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -47,10 +47,10 @@ def read_recipe(source: str | Path, changes: Sequence[str] = (), model: str | No
             for name in [_known_stage(stage, own)] if stage else own:
                 own[name] = _merged(own[name], _checked({key: value}, "--set"))
     if model:
-        if all("model" in table for table in own.values()):
-            raise SettingError(f"Every stage of {path} names its own model. Use --set STAGE.model=NAME.")
+        if all("model" in own[name] for name in chosen):
+            raise SettingError(f"Every chosen stage of {path} names its own model. Use --set STAGE.model=NAME.")
         shared["model"] = model
-    stages = tuple(_chained([Stage(name, **_merged(shared, own[name])) for name in chosen], own))
+    stages = tuple(_chained(_shallow_first([Stage(name, **_merged(shared, own[name])) for name in chosen]), own))
     _check_regression(stages)
     return Recipe(path.stem, stages)
 
@@ -129,6 +129,15 @@ def _value(key: str, value: Any, where: str) -> Any:
     if key == "short_side" and not (len(items) in (1, 2) and items[0] <= items[-1]):
         raise SettingError(f"short_side must be one size or [least, most], not {value!r} (in {where}).")
     return tuple(map(single, items)) if many else single(value)
+
+
+def _shallow_first(stages: list[Stage]) -> list[Stage]:
+    """Only a deeper net starts from A. One with A's own layers, as A-LRN has, is trained in its place."""
+    for number, (first, second) in enumerate(pairwise(stages)):
+        one, other = (zoo().nets.get(stage.model) for stage in (first, second))
+        if (first.start, second.start) == ("random", "shallower") and one and other and one.blocks == other.blocks:
+            stages[number] = replace(first, model=second.model)
+    return stages
 
 
 def _chained(stages: list[Stage], own: dict[str, Table]) -> Iterator[Stage]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vggzoo.training.cutting import MOST_SHRINKING
-from vggzoo.training.recipe import CROP
+from vggzoo.weights.record import CROP
 
 _TAPS = 2 * MOST_SHRINKING
 

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.session import Listener, Machine, Session, noting_signals, opened
 from vggzoo.training.starts import outputs_of, starting_model
 from vggzoo.training.store import RunFolder
-from vggzoo.weights.folder import read_config, save_folder
+from vggzoo.weights.folder import read_config, save_folder, without_folders
 
 
 def train(
@@ -42,17 +41,18 @@ def train(
         if ranks.size > 1:
             _check_ranks_agree(session, recipe, folder)
         held.enter_context(noting_signals(session))
-        previous = None
-        for stage in recipe.stages:
-            if ranks.on_first(partial(folder.is_finished, stage)):
+        done = ranks.on_first(folder.stages_done)
+        for number, stage in enumerate(recipe.stages):
+            if number < done:
                 session.listener.remark(f"Stage {stage.name} is already finished.")
             else:
+                previous = folder.model(recipe.stages[number - 1]) if number else None
                 _run_stage(session, recipe, stage, colours, folder, previous)
-            previous = folder.model(stage)
         ranks.on_first(lambda: folder.checkpoint.unlink(missing_ok=True))
         if recipe.stages[-1].regress != "none":
             ranks.on_first(lambda: _describe_localiser(recipe, pictures, folder))
-        return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in recipe.stages}
+        kept = filter(folder.is_finished, recipe.stages)
+        return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in kept}
 
 
 def _describe_localiser(recipe: Recipe, pictures: Pictures, folder: RunFolder) -> None:
@@ -100,4 +100,4 @@ def _origin(recipe: Recipe, stage: Stage, pictures: Pictures, inherited: dict[st
     work = f'Trained by the vggzoo recipe "{recipe.name}" on {len(pictures.train):,} pictures'
     if stage.start == "random":
         return f"{work}, from random weights"
-    return f"{work}, from earlier weights ({inherited.get('description') or stage.model})"
+    return f"{work}, from earlier weights ({inherited.get('description') or without_folders(stage.model)})"

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+from torch._dynamo.exc import ShortenTraceback
 
 from vggzoo.devices import choose_device, choose_dtype
 from vggzoo.errors import RunError, SettingError
@@ -16,6 +17,7 @@ from vggzoo.training.ranks import Ranks, joined
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.starts import check_models
 from vggzoo.training.store import Record
+from vggzoo.weights.hub import first_line
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,11 @@ def opened(recipe: Recipe, pictures: Pictures, seed: int, machine: Machine, list
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"{device} ran out of memory. Repeat the command with a smaller --micro-batch; the batch is kept."
+            ) from error
+        except ShortenTraceback as error:  # the base of every failure of the compiler
+            raise RunError(
+                f"The net cannot be compiled here ({first_line(error)}). That needs Triton and a C compiler. "
+                "Set TORCHDYNAMO_DISABLE=1 to train without, more slowly."
             ) from error
 
 

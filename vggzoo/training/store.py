@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +36,21 @@ class RunFolder:
     def is_finished(self, stage: Stage) -> bool:
         return (self.model(stage) / CONFIG).is_file()
 
+    def stages_done(self) -> int:
+        """Up to the last finished one. The folders of those before it may have been deleted."""
+        stages = self._recipe.stages
+        done = max((number for number, stage in enumerate(stages, 1) if self.is_finished(stage)), default=0)
+        for before, stage in pairwise(stages[done:]):
+            if self.load_checkpoint(stage):
+                raise RunError(f"Stage {stage.name} cannot resume without {self.model(before)}. Put that folder back.")
+        return done
+
     def check(self, pictures: Pictures, seed: int) -> Record | None:
         """The description of the work that the folder holds, if any. Work of another kind is refused."""
         if not self.description.is_file():
             if any((self.path / name).exists() for name in _OVERWRITTEN):
                 raise RunError(f"{self.path} holds the results of something else. Choose another --out.")
             return None
-        if not (self.checkpoint.is_file() or any(self.path.glob(CONFIG)) or any(self.path.glob(f"stages/*/{CONFIG}"))):
-            return None  # nothing was saved, so nothing is lost by starting afresh
         try:
             stored = json.loads(self.description.read_bytes())
             if stored["format"] != FORMAT:
@@ -52,6 +60,8 @@ class RunFolder:
             raise RunError(
                 f"Cannot read {self.description} ({error!r}). Restore it, or choose another --out."
             ) from error
+        if not (self.checkpoint.is_file() or any(self.path.glob(CONFIG)) or any(self.path.glob(f"stages/*/{CONFIG}"))):
+            return None  # nothing was saved, so nothing is lost by starting afresh
         if differences:
             raise RunError(
                 f"{self.path} holds another run: {'; '.join(differences)}. Repeat its command, or choose another --out."

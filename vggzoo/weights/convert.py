@@ -12,7 +12,7 @@ from torch import nn
 from vggzoo.errors import SettingError, WeightsError
 from vggzoo.models.spec import Spec
 from vggzoo.weights.folder import CONFIG, WEIGHTS, read_config
-from vggzoo.weights.record import crop_share
+from vggzoo.weights.record import Weights, crop_share
 from vggzoo.weights.releases import identify
 from vggzoo.weights.state import State, misfit, read_state, with_timm_names
 
@@ -20,7 +20,7 @@ FORMATS = {".caffemodel": "Caffe", ".h5": "Keras", ".hdf5": "Keras"}
 FORMATS |= dict.fromkeys((".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt"), "PyTorch")
 
 _DESCRIBING = ("description", "license", "mean", "std", "interpolation", "crop_pct", "test_crop_pct")
-_TORCH_INPUT = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_TORCH_INPUT = {"mean": Weights.mean, "std": Weights.std}
 # 0–255 minus the mean, in timm's terms. Oxford's nets were trained with scale jitter, for which the paper tests at 384.
 _CAFFE_INPUT = {
     "mean": (123.68 / 255, 116.779 / 255, 103.939 / 255),

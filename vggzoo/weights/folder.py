@@ -34,6 +34,11 @@ def short_side_of(model: Any) -> int:
     )
 
 
+def without_folders(model: str) -> str:
+    """A model's name for others to read: the folders above a local one are nobody else's business."""
+    return model if model.startswith("hf-hub:") else Path(model.removeprefix("local-dir:")).name
+
+
 def save_folder(
     model: nn.Module,
     folder: str | Path,

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import HfApi, ModelCardData
 
 from vggzoo.errors import SettingError
-from vggzoo.weights.folder import save_folder, short_side_of
+from vggzoo.weights.folder import save_folder, short_side_of, without_folders
 from vggzoo.weights.hub import explained
 from vggzoo.weights.releases import UNKNOWN
 
@@ -36,7 +36,7 @@ def push(
     facts = {
         "origin": origin or config.get("description", "Of unknown training"),
         "licence": licence or config.get("license", UNKNOWN),
-        "recipe": _without_folders(notes.get("recipe", {})),
+        "recipe": _public(notes.get("recipe", {})),
         "metrics": notes.get("metrics", {}),
     }
     with TemporaryDirectory() as scratch:
@@ -49,13 +49,13 @@ def push(
     return str(address)
 
 
-def _without_folders(value: Any) -> Any:
-    """A recipe names the model that it started from, and the folders above that are nobody else's business."""
+def _public(value: Any, key: str = "") -> Any:
+    """A recipe without the local paths of the models that it started from."""
     if isinstance(value, Mapping):
-        return {key: _without_folders(item) for key, item in value.items()}
+        return {key: _public(item, key) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_without_folders, value))
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+        return [_public(item, key) for item in value]
+    return without_folders(value) if isinstance(value, str) and (key == "model" or Path(value).is_absolute()) else value
 
 
 def model_card(

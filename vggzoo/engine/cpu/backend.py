@@ -8,7 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from vggzoo.engine.cpu.maps import Maps, as_float32
+from vggzoo.engine.cpu.maps import Maps, Scratch, as_float32
+from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.streams import ALONE, Team, batches, run_ahead, workers
 from vggzoo.machine import thread_count
 
@@ -35,10 +36,10 @@ class CpuBackend:
 
     def run(self, views: Iterable[np.ndarray], flip: bool, pooled: bool) -> Iterator[np.ndarray]:
         maps: Iterator[np.ndarray] = (one for view in views for one in (view, view[:, ::-1])[: 1 + flip])
-        threads = thread_count()
+        threads, scratch = thread_count(), Scratch()
         with workers(threads) as pool:
             for stage, batch_pixels in self._stages():
-                work = partial(self._run_stage, stage, pooled)
+                work = partial(self._run_stage, stage, pooled, scratch)
                 maps = chain.from_iterable(_schedule(work, batches(maps, _pixels, batch_pixels), Team(pool, threads)))
             for group in zip(*[maps] * (1 + flip), strict=True):
                 yield as_float32(np.stack(group))[..., : self.channels]
@@ -50,10 +51,16 @@ class CpuBackend:
         stages = zip(map(range, starts, [*starts[1:], len(self.kernels)]), _BATCH_PIXELS.values(), strict=False)
         return (stage for stage in stages if stage[0])
 
-    def _run_stage(self, stage: range, pooled: bool, batch: Sequence[np.ndarray], team: Team) -> list[np.ndarray]:
+    def _run_stage(
+        self, stage: range, pooled: bool, scratch: Scratch, batch: Sequence[np.ndarray], team: Team
+    ) -> list[np.ndarray]:
         maps = Maps.join(batch) if stage.start else self._normalise(batch)
         for index in stage:
-            maps = self.kernels[index](maps, team)
+            kernel = self.kernels[index]
+            if isinstance(kernel, Winograd) and not kernel.pool and index != stage[-1]:  # the next kernel uses it up
+                maps = kernel(maps, team, scratch)
+            else:
+                maps = kernel(maps, team)
         if pooled and stage.stop == len(self.kernels):
             return [as_float32(one).mean(axis=0).mean(axis=0) for one in maps]  # one long sum would lose digits
         return list(maps)

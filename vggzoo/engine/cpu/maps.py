@@ -1,6 +1,7 @@
 """Feature maps of different sizes, laid end to end so that one matrix product serves them all."""
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,13 +11,25 @@ from numpy.typing import DTypeLike
 from vggzoo.engine.cpu.vectors import LINE
 
 
-def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+def allocate(shape: Sequence[int], dtype: DTypeLike, scratch: "Scratch | None" = None) -> np.ndarray:
     """An empty array that starts on a cache line and has a spare one behind it, for vectors that overshoot."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 2 * LINE, np.uint8)
+    memory = scratch(size + 2 * LINE) if scratch else np.empty(size + 2 * LINE, np.uint8)
     start = -memory.ctypes.data % LINE
-    memory[start + size :] = 0
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+class Scratch(threading.local):
+    """Two blocks for each thread, handed out in turn. The system takes long to map and clear fresh ones this large."""
+
+    def __init__(self) -> None:
+        self._blocks = [np.empty(0, np.uint8)] * 2
+
+    def __call__(self, size: int) -> np.ndarray:
+        self._blocks.reverse()
+        if len(self._blocks[0]) < size:
+            self._blocks[0] = np.empty(size, np.uint8)
+        return self._blocks[0]
 
 
 def as_float32(array: np.ndarray) -> np.ndarray:
@@ -31,8 +44,8 @@ class Maps:
     """(maps, 2): each map's height and width."""
 
     @classmethod
-    def empty(cls, sizes: np.ndarray, channels: int, dtype: DTypeLike) -> "Maps":
-        return cls(allocate((int(sizes.prod(axis=1).sum()), channels), dtype), sizes)
+    def empty(cls, sizes: np.ndarray, channels: int, dtype: DTypeLike, scratch: Scratch | None = None) -> "Maps":
+        return cls(allocate((int(sizes.prod(axis=1).sum()), channels), dtype, scratch), sizes)
 
     @classmethod
     def join(cls, maps: Sequence[np.ndarray]) -> "Maps":

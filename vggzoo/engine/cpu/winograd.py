@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.maps import Maps, allocate
+from vggzoo.engine.cpu.maps import Maps, Scratch, allocate
 from vggzoo.engine.cpu.transforms import SPAN, STRIDE, transform_input, transform_output
 from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, vectorised
 from vggzoo.engine.streams import Team, shares
@@ -32,8 +32,8 @@ class Winograd:
     bf16: bool
     """Whether the output is."""
 
-    def __call__(self, source: Maps, team: Team) -> Maps:
-        target = Maps.empty(source.sizes >> self.pool, len(self.bias), np.uint16 if self.bf16 else np.float32)
+    def __call__(self, source: Maps, team: Team, scratch: Scratch | None = None) -> Maps:
+        target = Maps.empty(source.sizes >> self.pool, len(self.bias), np.uint16 if self.bf16 else np.float32, scratch)
         tiles = _list_tiles(source.sizes, self.pool)
         floor = np.full(1, 0 if self.relu else -np.inf, np.float32)
         depth = -(-source.rows.shape[1] // LANES) * LANES
@@ -42,9 +42,9 @@ class Winograd:
             # One spare tile keeps the 36 planes from falling on the same cache sets.
             factors = allocate((POINTS, CHUNK + 1, depth), self.filters.dtype)
             factors.fill(0)
-            scratch = factors, allocate((CHUNK, POINTS, PANEL), np.float32)
+            buffers = factors, allocate((CHUNK, POINTS, PANEL), np.float32)
             ending = self.bias, floor, self.pool
-            _convolve(source.rows, tiles[part], self.filters, panels.start, panels.stop, *ending, *scratch, target.rows)
+            _convolve(source.rows, tiles[part], self.filters, panels.start, panels.stop, *ending, *buffers, target.rows)
 
         # A team divides the tiles or, where those are too few to pay for reading the filters, the panels.
         parts = shares(len(tiles), min(team.size, len(tiles) // (CHUNK // 2)))
