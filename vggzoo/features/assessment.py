@@ -74,7 +74,7 @@ def _remarks_on_labels(task: Task, contents: Sequence[bytes]) -> Iterator[str]:
     if task.multi_label:
         several = [row.path for row in compress(task.rows, (task.targets > 0).sum(axis=1) > 1)]
         if several:
-            yield f"Scored by average precision, since {len(several)} pictures have several labels, as {several[0]} has."
+            yield f"Scored by average precision: {len(several)} pictures have several labels, as {several[0]} has."
         return
     first: dict[object, int] = {}
     copies = (

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vggzoo.weights.record import CROP
+
 FORMAT = 1
 
 
