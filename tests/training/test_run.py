@@ -2,6 +2,7 @@ import math
 import multiprocessing
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import timm
@@ -12,6 +13,7 @@ from timm.data import create_transform, resolve_model_data_config
 
 from tests.training.scenes import CLASSES, CPU, narrow_a, pictures_in, records
 from vggzoo.errors import RunError
+from vggzoo.training.loader import Loader
 from vggzoo.training.recipe_file import read_recipe
 from vggzoo.training.run import train
 from vggzoo.training.session import Listener
@@ -123,7 +125,9 @@ def test_a_net_as_shallow_as_a_is_trained_in_its_place():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("net", "tune"), [("a_lrn", "all"), ("d_bn", "all"), ("a", "fc8")])
-def test_a_step_on_cuda_moves_the_weights_as_on_the_cpu(pictures, tmp_path, net, tune):
+def test_a_step_on_cuda_moves_the_weights_as_on_the_cpu(pictures, tmp_path, monkeypatch, net, tune):
+    # The same crops for both: the GPU's differ by a level, which a random net with batch norm magnifies to 11%.
+    monkeypatch.setattr("vggzoo.training.session.Loader", partial(Loader, resize_on_device=False))
     steps = {"start": ("cpu", 0), "cpu": ("cpu", 1), "cuda": ("cuda", 1)}
     for name, (device, count) in steps.items():
         recipe = narrow_a(f"a.model=vgg_narrow_{net}", f"tune={tune}", "dropout=0", "epochs=0", f"steps={count}")
