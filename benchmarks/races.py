@@ -84,7 +84,7 @@ def fifty_crops(file: Path) -> list[np.ndarray]:
     pixels = rescaled(Image.open(file).convert("RGB"), 256)
     tops, lefts = (np.linspace(0, side - 224, 5).round().astype(int) for side in pixels.shape[:2])
     rows = [np.stack([pixels[top : top + 224, left : left + 224] for left in lefts]) for top in tops]
-    return [np.concatenate([row, row[:, :, ::-1]]) for row in rows]
+    return [*rows, *(row[:, :, ::-1].copy() for row in rows)]
 
 
 def _descriptors(peer: peers.Peer, prepare: peers.Prepare, files: Sequence[Path]) -> np.ndarray:
