@@ -1,5 +1,6 @@
 """The rows that are timed inside one process, with every model loaded and every shape seen once before."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -178,6 +179,34 @@ def accelerated(bench: Bench, batch: int, count: int) -> Race:
     return Race(f"`accelerate`, D, batch {batch}{remark}", 2 if batch > 1 else 1, contenders)
 
 
+def limit(bench: Bench, count: int) -> Race:
+    """Beside one large matrix product with as many operations as Winograd needs for the convolutions alone."""
+    (name, model, _), files = net(bench, "D"), bench.some(count)
+    operations, pixels = 0.0, sum(with_flips([256], file)[0].size // 3 for file in files)
+    for layer in model.features:
+        pixels /= 4 if isinstance(layer, torch.nn.MaxPool2d) else 1
+        operations += 2 * layer.weight.numel() * pixels / 4 if isinstance(layer, torch.nn.Conv2d) else 0
+    square = torch.randn(2048, 2048).to(torch.bfloat16 if BF16 else torch.float32)
+    products = range(round(operations / (2 * len(square) ** 3)))
+    ours = partial(vggzoo.Extractor(name, device="cpu").transform, files)
+    return Race(
+        "the limit: descriptors, D, Q=256",
+        0,
+        {"`torch.mm`": lambda: [len(square @ square) for _ in products], OURS: ours},
+    )
+
+
+def beside_torch(bench: Bench, count: int) -> Race:
+    """For a run with the newer instructions switched off. docs/speed.md has the command."""
+    (name, model, remark), files = net(bench, "D"), bench.some(count)
+    dense, prepare = peers.Dense(model), partial(with_flips, [256])
+    others = {PLAIN: peers.plain(dense), "torch, channels-last": peers.channels_last(dense, torch.float32)}
+    contenders = {peer: partial(_descriptors, run, prepare, files) for peer, run in others.items()}
+    ours = partial(vggzoo.Extractor(name, device="cpu").transform, files)
+    title = f"descriptors, D, Q=256, {os.environ['ONEDNN_MAX_CPU_ISA']} only{remark}"
+    return Race(title, 1, contenders | {OURS: ours})
+
+
 def gpu_descriptors(bench: Bench, scales: tuple[int, ...], count: int) -> Race:
     (name, model, remark), files = net(bench, "D"), bench.some(count)
     dense, prepare = peers.Dense(model), partial(with_flips, scales)
@@ -192,11 +221,11 @@ def gpu_descriptors(bench: Bench, scales: tuple[int, ...], count: int) -> Race:
 _THREE = (256, 384, 512)
 CPU_ROWS: dict[str, Callable[[Bench], Race]] = {
     "d-256": partial(descriptors, letter="D", scales=(256,), count=16, everyone=True),
-    "d-three": partial(descriptors, letter="D", scales=_THREE, count=4),
-    "fp32": partial(descriptors, letter="D", scales=(256,), count=8, fp32=True, everyone=True),
-    "a-256": partial(descriptors, letter="A", scales=(256,), count=16),
-    "a-three": partial(descriptors, letter="A", scales=_THREE, count=4),
-    "e-256": partial(descriptors, letter="E", scales=(256,), count=12),
+    "d-three": partial(descriptors, letter="D", scales=_THREE, count=2),
+    "fp32": partial(descriptors, letter="D", scales=(256,), count=4, fp32=True, everyone=True),
+    "a-256": partial(descriptors, letter="A", scales=(256,), count=8),
+    "a-three": partial(descriptors, letter="A", scales=_THREE, count=2),
+    "e-256": partial(descriptors, letter="E", scales=(256,), count=8),
     "e-three": partial(descriptors, letter="E", scales=_THREE, count=2),
     "large-photos": partial(large_photos, count=16),
     "dense": partial(evaluation, views="dense", count=16),
@@ -204,5 +233,8 @@ CPU_ROWS: dict[str, Callable[[Bench], Race]] = {
     "localisation": partial(localisation, count=8),
     "accelerate-32": partial(accelerated, batch=32, count=32),
     "accelerate-1": partial(accelerated, batch=1, count=8),
+    "limit": partial(limit, count=16),
 }
+if "ONEDNN_MAX_CPU_ISA" in os.environ:
+    CPU_ROWS = {"older-processor": partial(beside_torch, count=2)}
 GPU_ROWS: dict[str, Callable[[Bench], Race]] = {"gpu-256": partial(gpu_descriptors, scales=(256,), count=9000)}

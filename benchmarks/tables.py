@@ -23,12 +23,15 @@ def speed_table(results: dict[str, Any]) -> str:
         medians, unit = result["medians"], result["unit"]
         peer = min((name for name in medians if name != OURS), key=medians.get)
         ratio, target = medians[peer] / medians[OURS], result["target"]
-        verdict = f"{target}×" + ("" if ratio >= target else ", **missed**")
+        verdict = f"{target}×" + ("" if ratio >= target else ", **missed**") if target else ""
         cosine = f"{result['cosines'][OURS]:.6f}" if result.get("cosines") else ""
         theirs = f"{_amount(medians[peer], unit)} ({peer})"
         return [result["title"], _amount(medians[OURS], unit), theirs, f"**{ratio:.2f}×**", verdict, cosine]
 
-    return markdown(["work", OURS, "best peer", "ratio", "target", "worst cosine"], map(row, results.values()))
+    return markdown(
+        ["work", OURS, "best peer", "ratio", "target", "worst cosine"],
+        sorted(map(row, results.values()), key=lambda cells: cells[0].strip("`").lower()),
+    )
 
 
 def peers_table(results: dict[str, Any]) -> str:

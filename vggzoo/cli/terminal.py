@@ -51,7 +51,8 @@ def counting(title: str, wanted: bool = True) -> Iterator[Callable[[int, int], N
 
     def advance(done: int, total: int) -> None:
         bar.start_task(task)
-        bar.update(task, completed=done, total=total)
+        bar.update(task, total=total)
+        bar.advance(task, done - bar.tasks[0].completed)  # even by nothing, so that the rate counts from the start
         if done == total:
             stop()
         elif wanted:

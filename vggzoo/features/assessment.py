@@ -72,9 +72,6 @@ def _remarks_on_labels(task: Task, contents: Sequence[bytes]) -> Iterator[str]:
     if unlabelled := np.count_nonzero(~task.labelled):
         yield f"Pictures without a label, described but neither learnt nor scored: {unlabelled}."
     if task.multi_label:
-        several = [row.path for row in compress(task.rows, (task.targets > 0).sum(axis=1) > 1)]
-        if several:
-            yield f"Scored by average precision: {len(several)} pictures have several labels, as {several[0]} has."
         return
     first: dict[object, int] = {}
     copies = (

@@ -37,8 +37,12 @@ class Task:
             targets[row] = -1
         for row, column in labelled:
             targets[row, column] = 1
-        multi_label = bool(((targets > 0).sum(axis=1) > 1).any())
-        return cls(dataset.root, list(numbers), dataset.classes, targets, multi_label, as_stored=dataset.as_stored)
+        samples, several = list(numbers), np.flatnonzero((targets > 0).sum(axis=1) > 1).tolist()
+        remarks = [
+            f"{len(several)} pictures have several labels, as {samples[row].path} has, so a score is average precision."
+            for row in several[:1]
+        ]
+        return cls(dataset.root, samples, dataset.classes, targets, bool(several), remarks, dataset.as_stored)
 
     def keep(self, rows: Sequence[int]) -> "Task":
         if len(rows) == len(self.rows):
