@@ -84,6 +84,8 @@ class Picture:
         else:
             stored.load()
             image = stored._new(stored.im)  # the same pixels without a copy, and free of the file
+        if stored.format == "PPM" and image.mode == "I":  # Pillow's mode for 16-bit PGM, whose range is known
+            image = image.convert("I;16")
         tags = getattr(stored, "tag_v2", {})
         return colour.to_eight_bits(
             image,

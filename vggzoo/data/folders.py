@@ -12,6 +12,7 @@ from vggzoo.errors import DataError
 Meanings = dict[Folder, tuple[str | None, Split | None]]
 
 _SPLIT_FOLDER = re.compile(rf"(.+[_ -])?({'|'.join(SPLIT_NAMES)})(?:[_ -]?(?:set|data|images|\d+))?")
+_NEVER_A_CLASS = {"test", "testing", "val", "validation"}
 _NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled"}
 
 
@@ -34,6 +35,7 @@ def _meanings(root: Path, folders: Collection[Folder]) -> Meanings:
     if len(splits) > 1 or any(len(tops) == 1 or len(_by_first_name(tops[split])) > 1 for split in splits):
         return _splits_then_classes(root, tops, splits)
 
+    _refuse_hidden_split(root, tops)
     inner_splits = {top: _splits(_by_first_name(inside)) for top, inside in tops.items()}
     divided = [top for top in tops if len(set(inner_splits[top].values())) > 1]
     if not divided:
@@ -44,6 +46,19 @@ def _meanings(root: Path, folders: Collection[Folder]) -> Meanings:
     if all(len(folder) == 2 and folder[1] in inner_splits[folder[0]] for folder in folders if folder):
         return {folder: (folder[0], inner_splits[folder[0]][folder[1]]) for folder in folders if folder}
     raise DataError(f"{root} holds a data set with splits beside other pictures. Did you mean {root / divided[0]}?")
+
+
+def _refuse_hidden_split(root: Path, tops: dict[str, list[Folder]]) -> None:
+    """A folder that is about to become a class, although all but certainly a split."""
+    for top, inside in tops.items():
+        if len(tops) > 1 and (match := _SPLIT_FOLDER.fullmatch(top.strip().casefold())):
+            wrapped = list(_by_first_name(inside)) == [top]
+            has_classes = not match[1] and len(_by_first_name(inside)) > 1
+            if wrapped or has_classes or top.casefold() in _NEVER_A_CLASS:
+                raise DataError(
+                    f'In {root}, "{top}" looks like a split but its neighbours do not. Name the splits train, val and '
+                    "test, move it out or, if these are all classes, list the pictures in a CSV."
+                )
 
 
 def _splits_then_classes(root: Path, tops: dict[str, list[Folder]], splits: dict[str, Split]) -> Meanings:

@@ -38,6 +38,8 @@ def _folders(root: Path) -> Folders:
                 return {}
             if ours and folders.setdefault(split, base / entry.name).name != entry.name:
                 raise DataError(f"{folders[split]} and {base / entry.name} are both the {split} split. Move one out.")
+        elif not SYNSET.fullmatch(entry.name) and any((base / entry.name).glob("n[0-9]*/*.[Jj][Pp]*[Gg]")):
+            return {}  # more synsets under another name: the rules for any folder apply
     if not folders and _holds_ilsvrc(base) and not any(base.glob("n*/[Tt]rain*/")):
         return {None: base}
     if "val" not in folders and any(base.glob("ILSVRC2012_val_*.JPEG")) and (folders or any(base.glob("*devkit*"))):
@@ -51,11 +53,20 @@ def _holds_ilsvrc(folder: Path) -> bool | None:
     """Whether it holds only synsets' folders or only ILSVRC's numbered pictures. None if it holds no pictures."""
     found = None
     for entry in visible_entries(folder):
+        if is_folder(entry) and not SYNSET.fullmatch(entry.name) and not _has_pictures(Path(entry.path)):
+            continue
         if is_folder(entry) or (not entry.name.endswith((".xml", ".tar")) and is_picture(entry.path)):
             if not (SYNSET if is_folder(entry) else _PICTURE).fullmatch(entry.name):
                 return False
             found = True
     return found
+
+
+def _has_pictures(folder: Path) -> bool:
+    try:
+        return bool(pictures_by_folder(folder))
+    except DataError:
+        return False
 
 
 def _samples(root: Path, folder: Path, split: Split | None, boxes: bool) -> Iterator[Sample]:

@@ -75,4 +75,7 @@ def _split(written: str) -> Split | None:
 
 def _box(row: dict[str, str]) -> Box | None:
     written = [row.get(corner, "") for corner in CORNERS]
-    return ordered(parse_box(written, first=0)) if any(written) else None
+    box = ordered(parse_box(written, first=0)) if any(written) else None
+    if box == (0, 0, 1, 1):
+        raise DataError("the box is 0,0,0,0. Where a picture has no object, leave those cells empty.")
+    return box

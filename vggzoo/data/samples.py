@@ -27,6 +27,11 @@ SPLIT_NAMES: dict[str, Split] = {
 }
 
 
+def are_ilsvrc_val(paths: Iterable[str]) -> bool:
+    """Whether these are ILSVRC's own validation pictures, of which a score may skip none."""
+    return all(path.rpartition("/")[2].startswith("ILSVRC2012_val_") for path in paths)
+
+
 def composed(name: str) -> str:
     """One spelling for an accent, which macOS stores apart from its letter and other systems do not."""
     return unicodedata.normalize("NFC", name)
@@ -59,6 +64,10 @@ class Dataset:
     @cached_property
     def classes(self) -> tuple[str, ...]:
         return tuple(sorted({sample.label for sample in self.samples if sample.label is not None}))
+
+    @cached_property
+    def is_benchmark(self) -> bool:
+        return are_ilsvrc_val(sample.path for sample in self.samples)
 
     def file(self, sample: Sample) -> Path:
         return self.root / sample.path

@@ -9,12 +9,12 @@ from vggzoo.data.boxes import ordered, rescaled, within
 from vggzoo.data.folders import read_folder
 from vggzoo.data.images import UnreadableImage, stored_form
 from vggzoo.data.orientation import UPRIGHT
-from vggzoo.data.samples import Box, Dataset, Sample, Split
+from vggzoo.data.samples import SPLIT_NAMES, Box, Dataset, Sample, Split, composed
 from vggzoo.data.table import read_text
 from vggzoo.data.walk import pictures_by_folder
 from vggzoo.errors import DataError
 
-_LISTS: dict[str, Split] = {"trainval": "train", "train": "train", "val": "val", "test": "test"}  # the later wins
+_LISTS: dict[str, Split] = {"trainval": "train", **SPLIT_NAMES}  # the later wins
 
 
 def read_voc(path: Path) -> Dataset | None:
@@ -28,27 +28,36 @@ def read_voc(path: Path) -> Dataset | None:
     if not any(root.rglob("[!.]*.xml")):
         return None
     pictures = _listed(root) if roots else read_folder(root).samples
-    samples = tuple(row for sample in pictures for row in _objects(root, sample) or [replace(sample, label=None)])
+    owners: dict[Path, str] = {}
+    samples = tuple(
+        row for sample in pictures for row in _objects(root, sample, owners) or [replace(sample, label=None)]
+    )
     return Dataset(root, samples) if any(sample.box for sample in samples) else None
 
 
 def _listed(root: Path) -> Iterator[Sample]:
     lists = {root / "ImageSets" / "Main" / f"{name}.txt": split for name, split in _LISTS.items()}
-    splits = {stem: split for file, split in lists.items() if file.is_file() for stem in read_text(file).split()}
+    lines = {file: read_text(file).splitlines() for file in lists if file.is_file()}
+    splits = {composed(stem.strip()): lists[file] for file in lines for stem in lines[file] if stem.strip()}
     for folder, names in pictures_by_folder(root / "JPEGImages").items():
         for name in names:
             # VOC-2012 also holds the pictures of its other tasks, in which only some objects are marked.
-            if (split := splits.get(Path(name).stem)) or not splits:
+            if (split := splits.get(composed(Path(name).stem))) or not splits:
                 yield Sample("/".join(["JPEGImages", *folder, name]), split=split)
 
 
-def _objects(root: Path, sample: Sample) -> list[Sample]:
+def _objects(root: Path, sample: Sample, owners: dict[Path, str]) -> list[Sample]:
     """VOC counts pixels from 1, and leaves the objects that it marks as difficult out of every score."""
     picture, below = root / sample.path, Path(*Path(sample.path).parts[1:] or [sample.path])
-    places = (picture, *(root / folder / below for folder in ("Annotations", "annotations")))
+    beside = [picture.parent.parent / "annotations" / picture.name] if picture.parent != root else []
+    places = (picture, *beside, *(root / folder / below for folder in ("Annotations", "annotations")))
     file = next((file for place in places if (file := place.with_suffix(".xml")).is_file()), None)
     if not file:
         return []
+    if (owner := owners.setdefault(file, sample.path)) != sample.path:
+        raise DataError(
+            f"{file} could be about {owner} or {sample.path}. Rename one, or put each file beside its picture."
+        )
     size, things = read_annotation(file, first=1)
     try:
         if not all(thing.name for thing in things):

@@ -63,7 +63,8 @@ class Evaluation:
                     assist(view.record(), _work(view))
                 return
             with claimed(self.out, "evaluate"):
-                kept, scored, skipped = self._fill(fusion, [Item(dataset.file(row)) for row in samples], progress)
+                items = [Item(dataset.file(row)) for row in samples]
+                kept, scored, skipped = self._fill(fusion, items, self.strict or dataset.is_benchmark, progress)
                 findings = self._score(fusion, kept, scored, [samples[row] for row in scored], outputs)
                 results = {
                     "command": self.command,
@@ -78,7 +79,7 @@ class Evaluation:
                 report(write_results(self.out, "evaluate", results))
 
     def _fill(
-        self, fusion: Fusion, items: list[Item], progress: Progress
+        self, fusion: Fusion, items: list[Item], strict: bool, progress: Progress
     ) -> tuple[list[_Kept], np.ndarray, dict[int, str]]:
         """Each view's file, the pictures that every view could read, and why each of the others was skipped."""
         (self.out / "views").mkdir(exist_ok=True)
@@ -88,7 +89,7 @@ class Evaluation:
         for view in fusion.views:
             file, left = self.out / "views" / _file_name(view), [items[row] for row in rows]
             shown = _part_of(progress, len(kept), len(fusion.views))
-            filled = fill(file, fusion.width, view.record(), _work(view), left, self.strict, shown, contents)
+            filled = fill(file, fusion.width, view.record(), _work(view), left, strict, shown, contents)
             skipped |= {int(rows[index]): reason for index, reason in filled.skipped.items()}
             rows, contents = rows[filled.kept], filled.contents
             kept.append(_Kept(view, file, rows, filled.computed))

@@ -24,7 +24,7 @@ def pictures_to_score(data: Path, split: str | None = None, boxes: bool = False)
             lacking = len({row.path for row in rows} - {row.path for row in kept})
             wanting = f"Pictures left out for want of a {'labelled box' if boxes else 'label'}: {lacking:,}."
             remarks = [wanting] if lacking else []
-            if name == "train" or not (name or dataset.as_stored):
+            if name == "train" or not (name or dataset.subset(name).is_benchmark):
                 remarks.append("These are not from a val or test split. A model that was trained on them is flattered.")
             return replace(dataset, samples=kept), remarks
     fix = (

@@ -11,6 +11,7 @@ import numpy as np
 
 from vggzoo.data.datasets import NoBoxes, find_images
 from vggzoo.data.images import UnreadableImage
+from vggzoo.data.samples import are_ilsvrc_val
 from vggzoo.engine.ranks import is_leader, joined
 from vggzoo.engine.streams import workers
 from vggzoo.errors import DataError, SettingError
@@ -76,10 +77,9 @@ class Localisation:
             with claimed(self.out, "localise"):
                 paths, file = list(pictures.truths), self.out / "rows.npy"
                 items = [Item(pictures.root / path) for path in paths]
+                strict = self.strict or bool(pictures.classes and are_ilsvrc_val(paths))
                 stale = [self.out / name for name in ("boxes.jsonl", "results.json", "report.html")]
-                filled = fill(
-                    file, localiser.width, localiser.record(), work, items, self.strict, progress, None, stale
-                )
+                filled = fill(file, localiser.width, localiser.record(), work, items, strict, progress, None, stale)
                 kept = {paths[index]: row for index, row in zip(filled.kept, np.load(file, mmap_mode="r"), strict=True)}
                 drawings = self._draw(pictures, localiser, kept)
                 lines = [_line(path, localiser.found(row), pictures, drawings.get(path)) for path, row in kept.items()]
