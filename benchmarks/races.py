@@ -58,7 +58,7 @@ def net(bench: Bench, letter: str) -> tuple[str, Any, str]:
 
 @cache
 def cpu_peers(model: Any, fp32: bool = False, everyone: bool = False, **output: bool) -> dict[str, peers.Peer]:
-    """The plain script and OpenVINO. The rows with `everyone` show that OpenVINO is the fastest."""
+    """The plain script and OpenVINO. The rows with `everyone` show that no other peer is clearly faster."""
     dense = peers.Dense(model, **output)
     dtype = torch.bfloat16 if BF16 and not fp32 else torch.float32
     found = {PLAIN: peers.plain(dense), "OpenVINO": peers.openvino(dense, "f32" if dtype == torch.float32 else "bf16")}
