@@ -227,7 +227,7 @@ CPU_ROWS: dict[str, Callable[[Bench], Race]] = {
     "a-three": partial(descriptors, letter="A", scales=_THREE, count=2),
     "e-256": partial(descriptors, letter="E", scales=(256,), count=8),
     "e-three": partial(descriptors, letter="E", scales=_THREE, count=2),
-    "large-photos": partial(large_photos, count=16),
+    "large-photos": partial(large_photos, count=32),
     "dense": partial(evaluation, views="dense", count=16),
     "multi-crop": partial(evaluation, views="multi-crop", count=1),
     "localisation": partial(localisation, count=8),

@@ -1,6 +1,7 @@
 """The kernels compute addresses themselves, so each runs at every ragged size between guard bytes."""
 
 import math
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -38,15 +39,16 @@ def guards(monkeypatch):
     assert all((margin == 0xFF).all() for margin in margins)
 
 
-def check(layer, sizes, dtype, team=ALONE):
-    inputs = layer.weight.shape[1]
-    source = Maps.empty(np.array(sizes), inputs, np.uint16 if dtype == torch.bfloat16 and inputs > 3 else np.float32)
-    as_tensor(source.rows).copy_(torch.randn(source.rows.shape).relu())
-    for given, result in zip(source, kernel_for(layer, dtype == torch.bfloat16)(source, team), strict=True):
+def check(layer, sizes, dtype, team=ALONE, ceil=False, given_fp32=False, zeros_below=0):
+    inputs, bf16 = layer.weight.shape[1], dtype == torch.bfloat16
+    source = Maps.empty(np.array(sizes), inputs, np.uint16 if bf16 and inputs > 3 and not given_fp32 else np.float32)
+    as_tensor(source.rows).copy_((torch.randn(source.rows.shape) - zeros_below).relu())
+    kernel = replace(kernel_for(layer, bf16), ceil=True) if ceil else kernel_for(layer, bf16)
+    for given, result in zip(source, kernel(source, team), strict=True):
         x = as_tensor(given).double().permute(2, 0, 1)
         x = torch.conv2d(x, layer.weight.double(), layer.bias.double(), padding=layer.padding)
         x = x.relu() if layer.relu else x
-        x = torch.max_pool2d(x, 2) if layer.pool else x
+        x = torch.max_pool2d(x, 2, ceil_mode=ceil) if layer.pool else x
         tolerance = 1e-4 if dtype == torch.float32 else 0.15
         np.testing.assert_allclose(as_float32(result), x.permute(1, 2, 0), atol=tolerance, rtol=0)
 
@@ -58,20 +60,33 @@ def convolution(inputs, outputs, side, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("inputs", [3, 64])
-@pytest.mark.parametrize(("relu", "pool"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(("relu", "pool"), [(False, None), (True, None), (True, "floor"), (False, "ceil")])
 def test_winograd_equals_direct_convolution_at_every_ragged_size(dtype, inputs, relu, pool):
-    layer = convolution(inputs, 128, 3, padding=1, relu=relu, pool=pool)
-    sizes = list(product(range(1 + pool, 11), repeat=2))
-    check(layer, sizes, dtype)
-    for size in sizes[::7]:
-        check(layer, [size], dtype)
+    layer = convolution(inputs, 128, 3, padding=1, relu=relu, pool=bool(pool))
+    sizes = list(product(range(1 + (pool == "floor"), 15), repeat=2))
+    for some in [sizes, *([size] for size in sizes[::7])]:
+        check(layer, some, dtype, ceil=pool == "ceil")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_winograd_takes_any_number_of_tiles(dtype):
+    layer = convolution(192, 64, 3, padding=1)
+    for tiles in range(1, 80):
+        check(layer, [(1, 1)] * tiles, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("inputs", "outputs", "side"), [(64, 64, 7), (64, 320, 1), (1088, 576, 1), (576, 64, 2)])
 def test_skipping_zeros_equals_direct_convolution(dtype, inputs, outputs, side):
     sizes = list(product(range(side, side + 3), repeat=2))
-    check(convolution(inputs, outputs, side, padding=0, relu=side == 7), sizes, dtype)
+    layer = convolution(inputs, outputs, side, padding=0, relu=side == 7)
+    for some, zeros_below in product([sizes, sizes[:1], sizes[1:2]], [-1.5, 0, 2, 9]):  # from few zeros to nothing else
+        check(layer, some, dtype, given_fp32=side == 1, zeros_below=zeros_below)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_skipping_zeros_takes_more_positions_than_fit_the_cache(dtype):
+    check(convolution(64, 192, 1, padding=0), [(40, 41), (1, 1)], dtype)
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,6 +22,11 @@ class Team:
     def run(self, work: Callable[..., None], jobs: Iterable[tuple[Any, ...]]) -> None:
         """`work(*job)` for each job, returning when all are done."""
         list((self.pool.map if self.pool else map)(lambda job: work(*job), jobs))
+
+    def divide(self, rows: int, least_rows: int, panels: int) -> Iterator[tuple[slice, slice]]:
+        """A part of a matrix product for each thread: of its rows or, where those are too few, of its weights too."""
+        parts = shares(rows, min(self.size, rows // least_rows))
+        return product(parts, shares(panels, self.size // len(parts)))
 
 
 ALONE = Team(None, 1)

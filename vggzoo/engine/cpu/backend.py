@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.maps import Maps, Scratch, as_float32
 from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.streams import ALONE, Team, batches, run_ahead, workers
@@ -68,9 +69,16 @@ class CpuBackend:
     def _normalise(self, views: Sequence[np.ndarray]) -> Maps:
         maps = Maps.empty(np.array([view.shape[:2] for view in views]), len(self.gain), np.float32)
         for place, view in zip(maps, views, strict=True):
-            for channel, (gain, shift) in enumerate(zip(self.gain, self.shift, strict=True)):
-                place[..., channel] = view[..., channel] * gain + shift
+            _scale_and_shift(view, self.gain, self.shift, place)
         return maps
+
+
+@compiled
+def _scale_and_shift(view: np.ndarray, gain: np.ndarray, shift: np.ndarray, place: np.ndarray) -> None:
+    for y in range(view.shape[0]):
+        for channel in range(view.shape[2]):
+            for x in range(view.shape[1]):
+                place[y, x, channel] = view[y, x, channel] * gain[channel] + shift[channel]
 
 
 def _pixels(one: np.ndarray) -> int:

@@ -13,10 +13,12 @@ from vggzoo.engine.cpu.vectors import LINE
 
 def allocate(shape: Sequence[int], dtype: DTypeLike, scratch: "Scratch | None" = None) -> np.ndarray:
     """An empty array that starts on a cache line and has a spare one behind it, for vectors that overshoot."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = scratch(size + 2 * LINE) if scratch else np.empty(size + 2 * LINE, np.uint8)
-    start = -memory.ctypes.data % LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, (scratch or _block)(math.prod(shape) * np.dtype(dtype).itemsize + LINE))
+
+
+def _block(size: int) -> np.ndarray:
+    memory = np.empty(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :]
 
 
 class Scratch(threading.local):
@@ -28,7 +30,7 @@ class Scratch(threading.local):
     def __call__(self, size: int) -> np.ndarray:
         self._blocks.reverse()
         if len(self._blocks[0]) < size:
-            self._blocks[0] = np.empty(size, np.uint8)
+            self._blocks[0] = _block(size)
         return self._blocks[0]
 
 
@@ -45,7 +47,8 @@ class Maps:
 
     @classmethod
     def empty(cls, sizes: np.ndarray, channels: int, dtype: DTypeLike, scratch: Scratch | None = None) -> "Maps":
-        return cls(allocate((int(sizes.prod(axis=1).sum()), channels), dtype, scratch), sizes)
+        pixels = sum(height * width for height, width in sizes.tolist())
+        return cls(allocate((pixels, channels), dtype, scratch), sizes)
 
     @classmethod
     def join(cls, maps: Sequence[np.ndarray]) -> "Maps":

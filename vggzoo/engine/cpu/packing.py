@@ -1,28 +1,33 @@
 """From a net's steps to the kernels that run them, with the weights laid out as each kernel reads them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import nn
 
 from vggzoo.engine.cpu.backend import CpuBackend, Kernel
 from vggzoo.engine.cpu.maps import Maps, allocate
 from vggzoo.engine.cpu.resampling import Resampling
 from vggzoo.engine.cpu.sparse import WIDTH, Sparse
 from vggzoo.engine.cpu.transforms import FILTER_TRANSFORM
-from vggzoo.engine.cpu.vectors import LANES, PANEL
+from vggzoo.engine.cpu.vectors import INTERLEAVED, LANES, PANEL
 from vggzoo.engine.cpu.winograd import POINTS, Winograd
 from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, pools
 from vggzoo.engine.streams import Team
 
 
 def pack(plan: Plan, bf16: bool) -> CpuBackend:
-    kernels, channels = [], len(plan.gain)
+    kernels: list[Kernel] = []
+    channels = len(plan.gain)
     for step in plan.steps:
         if isinstance(step, Convolution):
             step = step.padded(channels, -(-len(step.bias) // PANEL) * PANEL)
             channels = len(step.bias)
-        kernels.append(kernel_for(step, bf16))
+        if isinstance(step, nn.MaxPool2d) and isinstance(last := kernels[-1], Winograd):
+            kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
+        else:
+            kernels.append(kernel_for(step, bf16))
     return CpuBackend(plan.gain, plan.shift, kernels, plan.channels)
 
 
@@ -56,8 +61,9 @@ def _winograd(layer: Convolution, bf16: bool) -> Winograd:
 def _sparse(layer: Convolution, bf16: bool) -> Sparse:
     inputs, panels = layer.weight.shape[1], layer.weight.split(WIDTH)
     weights = allocate((len(panels), layer.side**2, inputs, WIDTH), np.uint16 if bf16 else np.float32)
-    # A lane of bf16 weights holds two channels: one of a vector, and the same one of the next vector.
-    order = torch.arange(WIDTH).view(-1, 2 if bf16 else 1, LANES).mT.flatten()
+    order = torch.arange(WIDTH)
+    if bf16:  # the kernel's interleaving puts the channels back in order
+        order = order.view(-1, len(INTERLEAVED))[:, INTERLEAVED.argsort()].flatten()
     for packed, panel in zip(as_tensor(weights), panels, strict=True):
         # The last panel repeats its last channel to fill up; those outputs are dropped.
         columns = panel.to(packed.dtype)[order.clamp(max=len(panel) - 1)].flatten(1).T.contiguous()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, config, types
 from numba.extending import intrinsic
@@ -21,6 +22,8 @@ LINE = 64
 """Bytes in a cache line, and in a vector."""
 PANEL = 64 if HAS_AVX512 else 16
 """Output channels computed together: as many as leave a product's sums in registers."""
+INTERLEAVED = np.arange(2 * LANES).reshape(-1, 2, 4).swapaxes(0, 1).ravel()
+"""The order that x86 interleaves in with one instruction: the first four of every eight, and then the others."""
 
 
 class _BFloat(ir.Type):
@@ -66,16 +69,19 @@ class Vector(Value):
         greater = self.builder.fcmp_ordered(">", other.raw, self.raw)
         return Vector(self.builder, self.builder.select(greater, other.raw, self.raw))
 
-    def plus_pair_products(self, left: "Vector", right: "Vector") -> "Vector":
-        """Add two products to each lane, reading each lane of the operands as two bf16 numbers."""
+    def plus_product(self, left: "Vector", right: "Vector", bf16: bool) -> "Vector":
+        """With `bf16`, each lane of the operands holds two numbers, and both products are added."""
+        if not bf16:
+            return self + left * right
         pairs = (self.builder.bitcast(side.raw, ir.VectorType(_BFLOATS, 2 * LANES)) for side in (left, right))
         return Vector(self.builder, self._call("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, self.raw, *pairs))
 
-    def split_pairs(self) -> tuple["Vector", "Vector"]:
-        """The first and the second bf16 number of each lane."""
-        words = self.builder.bitcast(self.raw, _WORDS)
-        first, second = self.builder.shl(words, _WORDS(16)), self.builder.and_(words, _WORDS(-(1 << 16)))
-        return _as_vector(self.builder, first), _as_vector(self.builder, second)
+    def interleave(self, other: "Vector") -> list["Vector"]:
+        """Pair each of 32 bf16 numbers with its counterpart in `other`. The pairs come in the order `INTERLEAVED`."""
+        halves = [self.builder.bitcast(side.raw, ir.VectorType(_HALVES.element, 2 * LANES)) for side in (self, other)]
+        choices = np.add.outer(INTERLEAVED, (0, 2 * LANES)).reshape(2, -1).tolist()
+        masks = (ir.VectorType(_INT, 2 * LANES)(choice) for choice in choices)
+        return [_as_vector(self.builder, self.builder.shuffle_vector(*halves, mask)) for mask in masks]
 
 
 class Integer(Value):
@@ -111,6 +117,9 @@ class Integer(Value):
     def load_integer(self, index: "Integer | int" = 0) -> "Integer":
         """An element of the int64 array that starts here."""
         return Integer(self.builder, self.builder.load((self + index * 8)._pointer(self.raw.type)))
+
+    def load_int32(self) -> "Integer":
+        return Integer(self.builder, self.builder.sext(self.builder.load(self._pointer(_INT)), self.raw.type))
 
     def prefetch(self) -> None:
         """Ask for this line in the second-level cache. No address, however wrong, can fault."""

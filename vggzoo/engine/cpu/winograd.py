@@ -4,22 +4,24 @@ The tiles of all the maps form one list, which is worked through in chunks that 
 inputs, and then, for each panel of output channels, multiply at the 36 points and transform back.
 """
 
+import math
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import numpy as np
 
 from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.maps import Maps, Scratch, allocate
+from vggzoo.engine.cpu.tiles import list_tiles, locate, mark_edges
 from vggzoo.engine.cpu.transforms import SPAN, STRIDE, transform_input, transform_output
 from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, vectorised
-from vggzoo.engine.streams import Team, shares
+from vggzoo.engine.streams import Team
 
 POINTS = SPAN**2
 ROWS = 6
 """Tiles multiplied together, so that each weight that is loaded is used six times."""
-CHUNK = 8 * ROWS
+_TILES_WORTH_A_THREAD = 4 * ROWS
+_BUFFERS = Scratch()
 
 
 @dataclass(frozen=True)
@@ -31,38 +33,26 @@ class Winograd:
     pool: bool
     bf16: bool
     """Whether the output is."""
+    ceil: bool = False
+    """Whether pooling keeps an odd last row or column, as Caffe's does."""
 
     def __call__(self, source: Maps, team: Team, scratch: Scratch | None = None) -> Maps:
-        target = Maps.empty(source.sizes >> self.pool, len(self.bias), np.uint16 if self.bf16 else np.float32, scratch)
-        tiles = _list_tiles(source.sizes, self.pool)
-        floor = np.full(1, 0 if self.relu else -np.inf, np.float32)
+        # This runs under the interpreter's lock, with cold caches, so it leaves what it can to compiled code.
+        sizes, tiles = list_tiles(source.sizes, self.pool, self.ceil)
+        target = Maps.empty(sizes, len(self.bias), np.uint16 if self.bf16 else np.float32, scratch)
         depth = -(-source.rows.shape[1] // LANES) * LANES
+        # Small filters stay in the cache beside a small chunk. Large ones are read from memory once for each chunk.
+        chunk = ROWS * min(max(2, self.filters.shape[2] // 16), 6)
 
         def convolve(part: slice, panels: slice) -> None:
-            # One spare tile keeps the 36 planes from falling on the same cache sets.
-            factors = allocate((POINTS, CHUNK + 1, depth), self.filters.dtype)
-            factors.fill(0)
-            buffers = factors, allocate((CHUNK, POINTS, PANEL), np.float32)
-            ending = self.bias, floor, self.pool
+            # A spare line keeps the planes from falling on the same cache sets.
+            factors = allocate((POINTS, chunk * depth + LINE // self.filters.itemsize), self.filters.dtype, _BUFFERS)
+            buffers = factors, depth, allocate((chunk, POINTS, PANEL), np.float32, _BUFFERS)
+            ending = self.bias, self.relu, self.pool
             _convolve(source.rows, tiles[part], self.filters, panels.start, panels.stop, *ending, *buffers, target.rows)
 
-        # A team divides the tiles or, where those are too few to pay for reading the filters, the panels.
-        parts = shares(len(tiles), min(team.size, len(tiles) // (CHUNK // 2)))
-        team.run(convolve, product(parts, shares(len(self.filters), team.size // len(parts))))
+        team.run(convolve, team.divide(len(tiles), _TILES_WORTH_A_THREAD, len(self.filters)))
         return target
-
-
-@compiled
-def _list_tiles(sizes: np.ndarray, pool: bool) -> np.ndarray:
-    """A row a tile: its map's first row in the source and in the target, the map's size, and the tile's corner."""
-    tiles, source, target = [], 0, 0
-    for height, width in sizes:
-        for y in range(0, height >> pool << pool, STRIDE):
-            for x in range(0, width >> pool << pool, STRIDE):
-                tiles.append((source, target, height, width, y, x))
-        source += height * width
-        target += (height >> pool) * (width >> pool)
-    return np.array(tiles)
 
 
 @compiled
@@ -73,61 +63,62 @@ def _convolve(
     first_panel: int,
     end_panel: int,
     bias: np.ndarray,
-    floor: np.ndarray,
+    relu: bool,
     pool: bool,
     factors: np.ndarray,
+    depth: int,
     products: np.ndarray,
     target: np.ndarray,
 ) -> None:
     # Pixels outside a map are read from `padding` and written to `discard`, so no tile is a special case.
-    padding, discard = np.zeros(factors.shape[2], source.dtype), np.empty(target.shape[1], target.dtype)
-    pixels = np.empty(POINTS, np.int64)
-    steps = filters.shape[2]
-    for start in range(0, len(tiles), CHUNK):
-        chunk = tiles[start : start + CHUNK]
+    padding, discard = np.zeros(depth, source.dtype), np.empty(target.shape[1], target.dtype)
+    floor, edges = np.full(1, 0 if relu else -np.inf, np.float32), np.empty(STRIDE, np.float32)
+    size = ROWS * math.ceil(len(tiles) / ROWS / math.ceil(len(tiles) / len(products)))  # so that no chunk is short
+    factors[:, len(tiles) * depth : size * depth] = 0  # rows that only fill up a group
+    inputs, outputs = np.zeros((size, POINTS), np.int64), np.zeros((size, POINTS), np.int64)
+    steps, side = filters.shape[2], STRIDE >> pool
+    read, written = source.strides[0] // (end_panel - first_panel), PANEL * target.itemsize
+
+    locate(source, tiles[:size, 0], SPAN, padding, inputs)
+    for start in range(0, len(tiles), size):
+        chunk = tiles[start : start + size]
         for tile in range(len(chunk)):
-            first, _, height, width, y, x = chunk[tile]
-            _locate(source, first, height, width, y - 1, x - 1, SPAN, padding, pixels)
-            for channel in range(0, factors.shape[2], LANES):
-                _transform_input(source, pixels, channel, factors[0, tile], factors.strides[0])
+            for channel in range(0, depth, LANES):
+                _transform_input(source, inputs[tile], channel, factors[0, tile * depth :], factors.strides[0])
+        locate(source, tiles[start + size : start + 2 * size, 0], SPAN, padding, inputs)
+        locate(target, chunk[:, 1], side, discard, outputs)
 
         for panel in range(first_panel, end_panel):
             for point in range(POINTS):
                 weights = filters[panel, point]
-                for tile in range(0, len(chunk), ROWS):
-                    ahead = weights.nbytes + tile // ROWS * steps * LINE
-                    _multiply(factors[point, tile], factors.strides[1], weights, steps, ahead, products[tile, point])
+                for first in range(0, len(chunk), ROWS):
+                    # The products leave the memory idle. So, bit by bit, they fetch the next weights, the pixels that
+                    # the next chunk will read, and those that this one will write.
+                    ahead, rows = weights.nbytes + first // ROWS * steps * LINE, factors[point, first * depth :]
+                    _multiply(rows, depth, weights, steps, ahead, products[first, point])
+                    for tile in range(first, first + ROWS):
+                        _fetch(inputs[tile, point] + (panel - first_panel) * read, read)
+                        _fetch(outputs[tile, point] + panel * written, written if point < side * side else 0)
 
             for tile in range(len(chunk)):
-                _, first, height, width, y, x = chunk[tile]
-                side = STRIDE >> pool
-                _locate(target, first, height >> pool, width >> pool, y >> pool, x >> pool, side, discard, pixels)
+                mark_edges(chunk[tile, 0], edges)
                 for lane in range(0, PANEL, LANES):
                     channel = panel * PANEL + lane
                     if pool:
-                        _finish_pooled(products[tile, 0, lane:], bias, floor, target, pixels, channel)
+                        _finish_pooled(products[tile, 0, lane:], edges, bias, floor, target, outputs[tile], channel)
                     else:
-                        _finish(products[tile, 0, lane:], bias, floor, target, pixels, channel)
+                        _finish(products[tile, 0, lane:], edges, bias, floor, target, outputs[tile], channel)
 
 
 @compiled
-def _locate(
-    rows: np.ndarray,
-    first: int,
-    height: int,
-    width: int,
-    y: int,
-    x: int,
-    side: int,
-    outside: np.ndarray,
-    to: np.ndarray,
-) -> None:
-    """Note the address of each pixel in a square of a map."""
-    origin, elsewhere = np.int64(rows.ctypes.data), np.int64(outside.ctypes.data)
-    for i in range(side):
-        for j in range(side):
-            inside = 0 <= y + i < height and 0 <= x + j < width
-            to[i * side + j] = origin + (first + (y + i) * width + x + j) * rows.strides[0] if inside else elsewhere
+def _fetch(address: int, length: int) -> None:
+    for line in range(address, address + length, LINE):
+        _prefetch(line)
+
+
+@vectorised
+def _prefetch(address: Integer) -> None:
+    address.prefetch()
 
 
 @vectorised
@@ -138,7 +129,7 @@ def _transform_input(source: Array, pixels: Array, channel: Integer, factors: Ar
 
 
 @vectorised
-def _multiply(factors: Array, stride: Integer, weights: Array, steps: Integer, ahead: Integer, products: Array) -> None:
+def _multiply(factors: Array, depth: Integer, weights: Array, steps: Integer, ahead: Integer, products: Array) -> None:
     """(ROWS, depth) @ (depth, PANEL), while the weights that lie `ahead` are fetched from memory."""
     across = PANEL // LANES
 
@@ -146,10 +137,9 @@ def _multiply(factors: Array, stride: Integer, weights: Array, steps: Integer, a
         (weights + ahead + step * LINE).prefetch()
         columns = [(weights + (step * across + column) * LINE).load() for column in range(across)]
         for row in range(ROWS):
-            factor = (factors + stride * row + step * 4).load_repeated()
+            factor = (factors + depth * (row * factors.itemsize) + step * 4).load_repeated()
             for index, weight in enumerate(columns, row * across):
-                total = sums[index]
-                sums[index] = total.plus_pair_products(factor, weight) if weights.bf16 else total + factor * weight
+                sums[index] = sums[index].plus_product(factor, weight, weights.bf16)
         return sums
 
     for index, total in enumerate(steps.accumulate([steps.zeros()] * ROWS * across, advance)):
@@ -157,14 +147,21 @@ def _multiply(factors: Array, stride: Integer, weights: Array, steps: Integer, a
         (products + (row * POINTS * across + column) * LINE).store(total)
 
 
+def _pooled(outputs: list[Vector], edges: list[Vector]) -> list[Vector]:
+    half = STRIDE // 2
+    across = [outputs[2 * i].maximum(outputs[2 * i + 1] + edges[i % half]) for i in range(STRIDE * half)]
+    firsts = (i for i in range(len(across)) if i % STRIDE < half)
+    return [across[i].maximum(across[i + half] + edges[half + i // STRIDE]) for i in firsts]
+
+
 def _finisher(pool: bool) -> Any:
     @vectorised
-    def finish(products: Array, bias: Array, floor: Array, target: Array, pixels: Array, channel: Integer) -> None:
+    def finish(
+        products: Array, edges: Array, bias: Array, floor: Array, target: Array, pixels: Array, channel: Integer
+    ) -> None:
         outputs = transform_output([(products + point * PANEL * 4).load() for point in range(POINTS)])
         if pool:
-            across = [left.maximum(right) for left, right in zip(outputs[::2], outputs[1::2], strict=True)]
-            half = STRIDE // 2
-            outputs = [across[i].maximum(across[i + half]) for i in range(len(across)) if i % STRIDE < half]
+            outputs = _pooled(outputs, [(edges + index * 4).load_repeated() for index in range(STRIDE)])
         shift, least = (bias + channel * 4).load(), floor.load_repeated()
         for index, output in enumerate(outputs):
             (pixels.load_integer(index) + channel * target.itemsize).store((output + shift).maximum(least), target.bf16)
