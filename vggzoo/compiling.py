@@ -2,11 +2,13 @@
 
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
+
+_compile = partial(numba.njit, nogil=True, error_model="numpy")  # a check for division by zero would stop vectorising
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -14,9 +16,9 @@ def compiled(function: Callable[..., Any]) -> Any:
     # Numba notices a change to the function's own file only. The cache's name makes it notice the files beside it.
     function.__qualname__ += source_checksum(Path(function.__code__.co_filename).parent)
     try:
-        return numba.njit(function, nogil=True, cache=True)
+        return _compile(function, cache=True)
     except RuntimeError:  # neither the package nor the user's cache folder can be written to
-        return numba.njit(function, nogil=True)
+        return _compile(function)
 
 
 @cache

@@ -15,9 +15,11 @@ from vggzoo.engine.cpu.packing import as_tensor, kernel_for
 from vggzoo.engine.cpu.vectors import HAS_BF16, LINE
 from vggzoo.engine.plan import Convolution
 from vggzoo.engine.streams import ALONE, Team
+from vggzoo.models.vgg import LocalResponseNorm
 
 GUARD = 4096
-DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.skipif(not HAS_BF16, reason="needs bf16"))]
+NEEDS_BF16 = pytest.mark.skipif(not HAS_BF16, reason="needs bf16")
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=NEEDS_BF16)]
 
 
 @pytest.fixture(autouse=True)
@@ -39,11 +41,12 @@ def guards(monkeypatch):
     assert all((margin == 0xFF).all() for margin in margins)
 
 
-def check(layer, sizes, dtype, team=ALONE, ceil=False, given_fp32=False, zeros_below=0):
+def check(layer, sizes, dtype, team=ALONE, ceil=False, given_fp32=False, zeros_below=0, span=6):
     inputs, bf16 = layer.weight.shape[1], dtype == torch.bfloat16
     source = Maps.empty(np.array(sizes), inputs, np.uint16 if bf16 and inputs > 3 and not given_fp32 else np.float32)
     as_tensor(source.rows).copy_((torch.randn(source.rows.shape) - zeros_below).relu())
-    kernel = replace(kernel_for(layer, bf16), ceil=True) if ceil else kernel_for(layer, bf16)
+    kernel = kernel_for(layer, bf16, span)
+    kernel = replace(kernel, ceil=True) if ceil else kernel
     for given, result in zip(source, kernel(source, team), strict=True):
         x = as_tensor(given).double().permute(2, 0, 1)
         x = torch.conv2d(x, layer.weight.double(), layer.bias.double(), padding=layer.padding)
@@ -58,14 +61,16 @@ def convolution(inputs, outputs, side, **options):
     return Convolution(torch.randn(outputs, inputs, side, side) / side / inputs**0.5, torch.randn(outputs), **options)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("inputs", [3, 64])
+@pytest.mark.parametrize(
+    ("dtype", "span"), [(torch.float32, 6), (torch.float32, 8), pytest.param(torch.bfloat16, 6, marks=NEEDS_BF16)]
+)
+@pytest.mark.parametrize(("inputs", "side"), [(3, 3), (64, 3), (64, 5)])
 @pytest.mark.parametrize(("relu", "pool"), [(False, None), (True, None), (True, "floor"), (False, "ceil")])
-def test_winograd_equals_direct_convolution_at_every_ragged_size(dtype, inputs, relu, pool):
-    layer = convolution(inputs, 128, 3, padding=1, relu=relu, pool=bool(pool))
+def test_winograd_equals_direct_convolution_at_every_ragged_size(dtype, span, inputs, side, relu, pool):
+    layer = convolution(inputs, 128, side, padding=side // 2, relu=relu, pool=bool(pool))
     sizes = list(product(range(1 + (pool == "floor"), 15), repeat=2))
     for some in [sizes, *([size] for size in sizes[::7])]:
-        check(layer, some, dtype, ceil=pool == "ceil")
+        check(layer, some, dtype, ceil=pool == "ceil", span=span)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -94,3 +99,13 @@ def test_skipping_zeros_takes_more_positions_than_fit_the_cache(dtype):
 def test_a_team_of_any_size_covers_every_output(threads, size):
     for layer in (convolution(64, 192, 3, padding=1, pool=True), convolution(64, 576, 7, padding=0)):
         check(layer, [size], torch.float32, Team(None, threads))
+
+
+@pytest.mark.parametrize("ceil", [False, True])
+def test_pooling_and_lrn_equal_torchs_at_every_ragged_size(ceil):
+    source = Maps.empty(np.array(list(product(range(2, 7), repeat=2))), 64, np.float32)
+    as_tensor(source.rows).copy_(100 * torch.randn(source.rows.shape, generator=torch.Generator().manual_seed(0)))
+    for layer in (torch.nn.MaxPool2d(2, ceil_mode=ceil), LocalResponseNorm()):
+        expected = [layer(as_tensor(one).permute(2, 0, 1)[None])[0].permute(1, 2, 0) for one in source]
+        for result, one in zip(kernel_for(layer, False)(source, Team(None, 3)), expected, strict=True):
+            np.testing.assert_allclose(result, one, rtol=1e-5)

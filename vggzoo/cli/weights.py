@@ -34,7 +34,8 @@ def import_(
     from vggzoo.files import exclusive
     from vggzoo.registry import zoo
     from vggzoo.weights.convert import convert
-    from vggzoo.weights.folder import CONFIG, WEIGHTS, save_folder, short_side_of
+    from vggzoo.weights.folder import save_folder, short_side_of
+    from vggzoo.weights.hub import CONFIG, WEIGHTS
     from vggzoo.weights.releases import UNKNOWN
 
     if not overwrite and (taken := [name for name in (CONFIG, WEIGHTS) if (out / name).exists()]):

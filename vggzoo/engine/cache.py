@@ -1,22 +1,22 @@
-"""Keeps the zoo's nets on disk as the CPU kernels read them, so that a command starts without torch or timm.
+"""Keeps nets on disk as the CPU kernels read them, so that a command starts without torch or timm.
 
 An entry's name holds a hash of all that it was made from, so a stale one is never read. A damaged one is made again.
 """
 
 import hashlib
-import json
+import os
 from contextlib import suppress
 from dataclasses import replace
+from importlib.metadata import version
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
-
-import numpy as np
 
 from vggzoo.compiling import source_checksum
+from vggzoo.engine.cpu import storing
 from vggzoo.engine.cpu.backend import CpuBackend
-from vggzoo.engine.cpu.maps import allocate
-from vggzoo.engine.cpu.resampling import Resampling
+from vggzoo.engine.cpu.normalising import Normalising
+from vggzoo.engine.cpu.pooling import MaxPooling, Resampling
 from vggzoo.engine.cpu.sparse import Sparse
 from vggzoo.engine.cpu.vectors import PANEL
 from vggzoo.engine.cpu.winograd import Winograd
@@ -25,76 +25,92 @@ from vggzoo.engine.prepared import Prepared, prepare
 from vggzoo.errors import RunError
 from vggzoo.files import exclusive, replacing
 from vggzoo.machine import cache_folder
-from vggzoo.registry import zoo
-from vggzoo.weights.hub import fetch_weights
+from vggzoo.registry import load_model, zoo
+from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, fetch_weights, in_cache
 
-_CLASSES = {part.__name__: part for part in (Prepared, Engine, CpuBackend, Winograd, Sparse, Resampling)}
+MOST_BYTES = 4 * 10**9
+"""Beyond this, the entries that have gone unused the longest are deleted."""
+_SUFFIX = ".vggzoo"
+_CLASSES = Prepared, Engine, CpuBackend, Winograd, Sparse, MaxPooling, Normalising, Resampling
 
 
 def prepare_for_kernels(name: str, layer: str | None, precision: str) -> Prepared:
     """`prepare`, for the CPU's own kernels. The two usual layers, relu7 and fc8, share one entry."""
-    entry = _entry(name, kernel_precision(precision)) if layer in (None, "relu7", "fc8") else None
-    if not entry:
-        return prepare(name, layer, "cpu", precision)
-    try:
-        whole = _read(entry)
-    except (OSError, ValueError, LookupError, EOFError, BadZipFile):
-        whole = prepare(name, "fc8", "cpu", precision)
-        with suppress(OSError, RunError):  # going without the cache costs only time
-            _write(entry, whole)
-    return whole if layer == "fc8" else replace(whole, engine=_without_fc8(whole))
+    stored_layer = "fc8" if layer in (None, "relu7") else str(layer)
+    entry = _entry(name, stored_layer, kernel_precision(precision))
+    stored = _read(entry) if entry else None
+    if not stored:
+        model = load_model(name)
+        if not (entry and _can_store(model)):
+            return prepare(model, name, layer, "cpu", precision)
+        stored = prepare(model, name, stored_layer, "cpu", precision)
+        with suppress(OSError, RunError, TypeError):  # going without the cache costs only time
+            _write(entry, stored)
+    return stored if layer == stored_layer else replace(stored, engine=_without_fc8(stored.engine))
 
 
-def _entry(name: str, precision: str | None) -> Path | None:
-    """For a plugin's weights only, which bounds the cache's size."""
-    folder = cache_folder()
-    weights = zoo().weights.get(name) or next(iter(zoo().weights_of(name)), None)
-    if not (folder and weights) or Path(name).exists():
+def _entry(name: str, layer: str, precision: str | None) -> Path | None:
+    """None for the models that only timm or the Hub can tell us about."""
+    cache, folder = cache_folder(), Path(os.path.expanduser(name.removeprefix("local-dir:")))  # noqa: PTH111
+    if not (cache and layer.isidentifier()):
         return None
-    spec = zoo().nets[weights.net]
-    file = weights.source if isinstance(weights.source, Path) else fetch_weights(weights.source)
-    if not file.is_file():
+    if name and os.path.isfile(folder / CONFIG):  # noqa: PTH113 (pathlib raises for some names)
+        source, weights = f"folder-{_digest(folder.absolute())}", None
+        files = [folder / file for file in (CONFIG, *WEIGHT_FILES)]
+    elif weights := zoo().weights.get(name) or next(iter(zoo().weights_of(name)), None):
+        source = weights.name
+        files = [weights.source if isinstance(weights.source, Path) else fetch_weights(weights.source)]
+    else:
         return None
     code = [source_checksum(Path(__file__).parents[1] / part) for part in ("engine", "models", "weights")]
-    made_from = spec, weights, file.resolve(), file.stat().st_size, file.stat().st_mtime_ns, PANEL, code
-    digest = hashlib.sha256(ascii(made_from).encode()).hexdigest()[:16]
-    return folder / f"{weights.name}.{precision}" / f"{digest}.npz"
+    made_from = list(map(_state, files)), weights, zoo().nets, PANEL, code, version("timm")
+    return cache / f"{source}.{precision}" / f"{layer}.{_digest(made_from)}{_SUFFIX}"
+
+
+def _state(file: Path) -> object:
+    """Changes whenever the file does. The Hub's are named for their content. A copy may keep its source's mtime."""
+    with suppress(OSError):
+        status = file.stat()
+        return file.resolve(), status.st_size, in_cache(file) or (status.st_mtime_ns, status.st_ctime_ns)
+    return None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _can_store(model: Any) -> bool:
+    """Not a folder that is named like a model, since only timm can tell which of the two a user means."""
+    import timm
+
+    config = model.pretrained_cfg
+    ambiguous = config.get("source") == "local-dir" and timm.is_model(Path(config["file"]).name)
+    return isinstance(model, timm.models.VGG) and bool(model.num_classes) and not ambiguous
+
+
+def _read(entry: Path) -> Prepared | None:
+    with suppress(OSError):
+        os.utime(entry)
+    with suppress(OSError, ValueError):
+        return storing.read(entry, _CLASSES)
+    return None
 
 
 def _write(entry: Path, prepared: Prepared) -> None:
-    arrays: dict[str, Any] = {}
-
-    def encode(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            arrays[key := str(len(arrays))] = value
-            return {"array": key}
-        if type(value) not in _CLASSES.values():
-            raise RunError("A net with a step that goes through torch cannot start without it.")
-        return {"class": type(value).__name__, **vars(value)}
-
-    outline = json.dumps(prepared, default=encode)
+    entry.parent.mkdir(0o700, parents=True, exist_ok=True)  # the weights may be private
     with exclusive(entry.parent):
-        for stale in entry.parent.glob("*.npz"):
-            stale.unlink()
+        for other in entry.parent.glob("[!.]*"):
+            if other.suffixes != entry.suffixes:  # made from something else
+                other.unlink()
         with replacing(entry) as draft:
-            np.savez(draft, outline=np.frombuffer(outline.encode(), np.uint8), **arrays)
+            storing.write(draft, prepared, _CLASSES)
+    latest = sorted(entry.parents[1].glob(f"*/*{_SUFFIX}"), key=os.path.getmtime, reverse=True)
+    for other, total in zip(latest, list(accumulate(map(os.path.getsize, latest))), strict=True):
+        if total > MOST_BYTES:
+            other.unlink()
 
 
-def _read(entry: Path) -> Prepared:
-    def decode(value: dict[str, Any]) -> Any:
-        if "array" in value:
-            stored = arrays[value["array"]]
-            aligned = allocate(stored.shape, stored.dtype)
-            aligned[:] = stored
-            return aligned
-        return _CLASSES[value.pop("class")](**value) if "class" in value else value
-
-    with np.load(entry) as arrays:  # a zip file, whose checksums are checked as it is read
-        return json.loads(arrays["outline"].tobytes(), object_hook=decode)
-
-
-def _without_fc8(whole: Prepared) -> Engine:
-    backend, channels = whole.engine.backend, zoo().nets[whole.config["architecture"]].hidden
-    assert isinstance(backend, CpuBackend)
-    backend = replace(backend, kernels=backend.kernels[:-1], channels=channels)
-    return replace(whole.engine, backend=backend, layer="relu7", channels=channels)
+def _without_fc8(whole: Engine) -> Engine:
+    assert isinstance(whole.backend, CpuBackend)
+    backend = replace(whole.backend, kernels=whole.backend.kernels[:-1], widths=whole.backend.widths[:-1])
+    return replace(whole, backend=backend, layer="relu7", channels=backend.widths[-1])

@@ -11,6 +11,7 @@ from vggzoo.engine.engine import kernel_precision
 from vggzoo.engine.prepared import Prepared, prepare
 from vggzoo.errors import SettingError
 from vggzoo.machine import may_have_gpu
+from vggzoo.registry import load_model
 
 
 class Net:
@@ -74,4 +75,4 @@ def _prepare(name: str, layer: str | None, device: str, precision: str) -> Prepa
         from vggzoo.engine.cache import prepare_for_kernels  # loads Numba
 
         return prepare_for_kernels(name, layer, precision)
-    return prepare(name, layer, device, precision)
+    return prepare(load_model(name), name, layer, device, precision)

@@ -8,7 +8,6 @@ from typing import Any
 
 from vggzoo.engine.engine import Engine
 from vggzoo.engine.streams import workers
-from vggzoo.registry import load_model
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,12 @@ class Prepared:
     """timm's settings for its own transform."""
 
 
-def prepare(name: str, layer: str | None, device: str, precision: str) -> Prepared:
+def prepare(model: Any, name: str, layer: str | None, device: str, precision: str) -> Prepared:
     from timm.data import resolve_model_data_config
 
     from vggzoo.engine.building import build_engine
     from vggzoo.weights.folder import short_side_of
 
-    model: Any = load_model(name)
     config = model.pretrained_cfg
     with workers(1) as aside:
         digest = aside.submit(_digest, model.state_dict())

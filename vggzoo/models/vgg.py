@@ -17,10 +17,15 @@ LRN_GAIN = 2.0**-0.75  # what local response normalisation multiplies small acti
 
 
 class LocalResponseNorm(nn.Module):
-    """AlexNet's normalisation, always in fp32. PyTorch divides alpha by the window, hence 5e-4 for AlexNet's 1e-4."""
+    """AlexNet's normalisation, always in fp32."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.k, self.alpha = 2.0, 1e-4
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.local_response_norm(x.float(), 5, alpha=5e-4, beta=0.75, k=2.0).to(x.dtype)
+        # PyTorch divides alpha by the window.
+        return nn.functional.local_response_norm(x.float(), 5, alpha=5 * self.alpha, beta=0.75, k=self.k).to(x.dtype)
 
 
 class VGG(timm.models.VGG):

@@ -15,7 +15,7 @@ from vggzoo.files import replacing, write_text
 from vggzoo.training.colours import Colours, measure_colours
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
-from vggzoo.weights.folder import CONFIG, WEIGHTS
+from vggzoo.weights.hub import CONFIG, WEIGHTS
 
 FORMAT = 1
 Record = dict[str, Any]

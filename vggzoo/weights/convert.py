@@ -11,7 +11,8 @@ from torch import nn
 
 from vggzoo.errors import SettingError, WeightsError
 from vggzoo.models.spec import Spec
-from vggzoo.weights.folder import CONFIG, WEIGHTS, read_config
+from vggzoo.weights.folder import read_config
+from vggzoo.weights.hub import CONFIG, WEIGHTS
 from vggzoo.weights.record import Weights, crop_share
 from vggzoo.weights.releases import identify
 from vggzoo.weights.state import State, misfit, read_state, with_timm_names

@@ -13,11 +13,10 @@ from torch import nn
 
 from vggzoo.errors import RunError, SettingError, WeightsError
 from vggzoo.files import replacing
-from vggzoo.weights.hub import WEIGHT_FILES, damaged
+from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, WEIGHTS, damaged
 from vggzoo.weights.record import crop_share
 
 FORMAT = 1
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 # What stays true of a model's `pretrained_cfg` when its weights change.
 _INHERITED = (

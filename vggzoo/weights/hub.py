@@ -11,7 +11,8 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 
 from vggzoo.errors import SettingError, WeightsError
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+WEIGHT_FILES = (WEIGHTS, "pytorch_model.bin")
 
 
 def fetch_weights(hub: str, filename: str | None = None, cache_dir: str | Path | None = None) -> Path:

@@ -12,8 +12,8 @@ from timm.models import get_arch_pretrained_cfgs, get_pretrained_cfg
 from torch import nn
 
 from vggzoo.errors import SettingError, VggzooError, WeightsError, did_you_mean
-from vggzoo.weights.folder import CONFIG, read_config, weights_in
-from vggzoo.weights.hub import fetch, fetch_weights, first_line
+from vggzoo.weights.folder import read_config, weights_in
+from vggzoo.weights.hub import CONFIG, fetch, fetch_weights, first_line
 
 
 def folder_of(name: str | Path, *, weights: bool = True) -> Path | None:

@@ -32,8 +32,8 @@ class CpuBackend:
     gain: np.ndarray
     shift: np.ndarray
     kernels: Sequence[Kernel]
-    channels: int
-    """How many of the last kernel's channels are the net's. The rest fill up a panel."""
+    widths: Sequence[int]
+    """How many of each convolution's channels are the net's. The rest fill up a panel."""
 
     def run(self, views: Iterable[np.ndarray], flip: bool, pooled: bool) -> Iterator[np.ndarray]:
         maps: Iterator[np.ndarray] = (one for view in views for one in (view, view[:, ::-1])[: 1 + flip])
@@ -43,7 +43,7 @@ class CpuBackend:
                 work = partial(self._run_stage, stage, pooled, scratch)
                 maps = chain.from_iterable(_schedule(work, batches(maps, _pixels, batch_pixels), Team(pool, threads)))
             for group in zip(*[maps] * (1 + flip), strict=True):
-                yield as_float32(np.stack(group))[..., : self.channels]
+                yield as_float32(np.stack(group))[..., : self.widths[-1]]
 
     def _stages(self) -> Iterator[tuple[range, int]]:
         """Runs of kernels that take the same batches, with the size of those."""

@@ -8,37 +8,51 @@ from torch import nn
 
 from vggzoo.engine.cpu.backend import CpuBackend, Kernel
 from vggzoo.engine.cpu.maps import Maps, allocate
-from vggzoo.engine.cpu.resampling import Resampling
+from vggzoo.engine.cpu.normalising import Normalising
+from vggzoo.engine.cpu.pooling import MaxPooling, Resampling
 from vggzoo.engine.cpu.sparse import WIDTH, Sparse
-from vggzoo.engine.cpu.transforms import FILTER_TRANSFORM
+from vggzoo.engine.cpu.transforms import filter_transform
 from vggzoo.engine.cpu.vectors import INTERLEAVED, LANES, PANEL
-from vggzoo.engine.cpu.winograd import POINTS, Winograd
-from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, pools
+from vggzoo.engine.cpu.winograd import Winograd
+from vggzoo.engine.plan import Convolution, Plan, Step, Stretch
 from vggzoo.engine.streams import Team
+from vggzoo.models.vgg import LocalResponseNorm
 
 
 def pack(plan: Plan, bf16: bool) -> CpuBackend:
     kernels: list[Kernel] = []
-    channels = len(plan.gain)
+    channels, widths = len(plan.gain), []
     for step in plan.steps:
         if isinstance(step, Convolution):
+            widths.append(len(step.bias))
             step = step.padded(channels, -(-len(step.bias) // PANEL) * PANEL)
             channels = len(step.bias)
-        if isinstance(step, nn.MaxPool2d) and isinstance(last := kernels[-1], Winograd):
+        last = kernels[-1] if kernels else None
+        if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d):
             kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
-        else:
-            kernels.append(kernel_for(step, bf16))
-    return CpuBackend(plan.gain, plan.shift, kernels, plan.channels)
+            continue
+        if isinstance(last, Winograd) and isinstance(step, LocalResponseNorm):
+            kernels[-1] = replace(last, bf16=False)
+        # Larger tiles take a fifth fewer multiplications. In bf16 their rounding errors are too large; in the first
+        # layer there is little to multiply; and the last block's small maps would leave them half empty.
+        large_tiles = not bf16 and kernels and sum(kernel.pool for kernel in kernels) < 4
+        kernels.append(kernel_for(step, bf16, span=8 if large_tiles else 6))
+    return CpuBackend(plan.gain, plan.shift, kernels, widths)
 
 
-def kernel_for(step: Step, bf16: bool) -> Kernel:
-    if isinstance(step, Stretch):
-        return Resampling(step.side, step.shrink)
-    if isinstance(step, Convolution) and (step.side, step.padding) == (3, 1):
-        return _winograd(step, bf16)
-    if isinstance(step, Convolution) and not step.padding:
-        return _sparse(step, bf16)
-    return _ThroughTorch(step, pools(step))
+def kernel_for(step: Step, bf16: bool, span: int = 6) -> Kernel:
+    match step:
+        case Convolution(side=3, padding=1) | Convolution(side=5, padding=2):
+            return _winograd(step, bf16, span)
+        case Convolution(padding=0):
+            return _sparse(step, bf16)
+        case Stretch():
+            return Resampling(step.side, step.shrink)
+        case nn.MaxPool2d():
+            return MaxPooling(step.ceil_mode)
+        case LocalResponseNorm():
+            return Normalising(step.k, step.alpha)
+    return _ThroughTorch(step)
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -46,16 +60,16 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array).view(torch.bfloat16 if array.dtype == np.uint16 else torch.float32)
 
 
-def _winograd(layer: Convolution, bf16: bool) -> Winograd:
+def _winograd(layer: Convolution, bf16: bool, span: int) -> Winograd:
     outputs, inputs = layer.weight.shape[:2]
     # The picture's three channels are multiplied in fp32: it costs little, and edge filters need the digits.
     pair = 2 if bf16 and inputs % LANES == 0 else 1
-    filters = allocate((outputs // PANEL, POINTS, inputs // pair, PANEL, pair), np.uint16 if pair == 2 else np.float32)
-    transform = torch.from_numpy(FILTER_TRANSFORM).float()
+    filters = allocate((outputs // PANEL, span**2, inputs // pair, PANEL, pair), np.uint16 if pair == 2 else np.float32)
+    transform = torch.from_numpy(filter_transform(span, layer.side)).float()
     for packed, panel in zip(as_tensor(filters), layer.weight.split(PANEL), strict=True):
-        taps = panel.reshape(PANEL, -1, pair, 9).permute(3, 1, 0, 2)
+        taps = panel.reshape(PANEL, -1, pair, layer.side**2).permute(3, 1, 0, 2)
         packed.copy_((transform @ taps.flatten(1)).view(packed.shape))
-    return Winograd(filters, layer.bias.numpy().copy(), layer.relu, layer.pool, bf16)
+    return Winograd(filters, span, span - layer.side + 1, layer.bias.numpy().copy(), layer.relu, layer.pool, bf16)
 
 
 def _sparse(layer: Convolution, bf16: bool) -> Sparse:
@@ -73,10 +87,10 @@ def _sparse(layer: Convolution, bf16: bool) -> Sparse:
 
 @dataclass(frozen=True)
 class _ThroughTorch:
-    """For the rare steps that have no kernel here: LRN, 5×5 filters, pooling that is not fused."""
+    """For steps that none of the paper's nets has: a plugin's 7×7 filters, or another activation than ReLU."""
 
     step: Step
-    pool: bool
+    pool: bool = False
 
     def __call__(self, source: Maps, team: Team) -> Maps:
         results = (self.step(as_tensor(one).float().permute(2, 0, 1)[None]) for one in source)

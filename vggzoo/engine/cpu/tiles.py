@@ -6,13 +6,12 @@ A square is five numbers: its map's first row among all the maps' pixels, the ma
 import numpy as np
 
 from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.transforms import STRIDE
 
 
 @compiled
-def list_tiles(sources: np.ndarray, pool: bool, ceil: bool) -> tuple[np.ndarray, np.ndarray]:
+def list_tiles(sources: np.ndarray, span: int, stride: int, pool: bool, ceil: bool) -> tuple[np.ndarray, np.ndarray]:
     """From the maps' sizes: the sizes of their outputs, and for each tile the squares that it reads and writes."""
-    targets, side = (sources + ceil) >> pool, STRIDE >> pool
+    targets, side, margin = (sources + ceil) >> pool, stride >> pool, (span - stride) // 2
     counts = (targets + side - 1) // side
     tiles = np.empty(((counts[:, 0] * counts[:, 1]).sum(), 2, 5), np.int64)
     tile, source, target = 0, 0, 0
@@ -20,7 +19,7 @@ def list_tiles(sources: np.ndarray, pool: bool, ceil: bool) -> tuple[np.ndarray,
         (height, width), (rows, columns) = sources[index], targets[index]
         for y in range(0, rows, side):
             for x in range(0, columns, side):
-                tiles[tile, 0] = source, height, width, (y << pool) - 1, (x << pool) - 1
+                tiles[tile, 0] = source, height, width, (y << pool) - margin, (x << pool) - margin
                 tiles[tile, 1] = target, rows, columns, y, x
                 tile += 1
         source += height * width
@@ -41,9 +40,11 @@ def locate(rows: np.ndarray, squares: np.ndarray, side: int, outside: np.ndarray
 
 
 @compiled
-def mark_edges(read: np.ndarray, edges: np.ndarray) -> None:
+def mark_edges(read: np.ndarray, span: int, edges: np.ndarray) -> None:
     """For each pair of a tile's columns and then of its rows: minus infinity if its second lies outside the map."""
     _, height, width, y, x = read
-    for pair in range(STRIDE // 2):
-        edges[pair] = 0 if x + 2 * pair + 2 < width else -np.inf
-        edges[pair + STRIDE // 2] = 0 if y + 2 * pair + 2 < height else -np.inf
+    pairs, margin = len(edges) // 2, (span - len(edges)) // 2
+    for pair in range(pairs):
+        second = margin + 2 * pair + 1
+        edges[pair] = 0 if x + second < width else -np.inf
+        edges[pairs + pair] = 0 if y + second < height else -np.inf

@@ -160,11 +160,21 @@ def _as_vector(builder: ir.IRBuilder, words: ir.Value) -> Vector:
     return Vector(builder, builder.bitcast(words, _FLOATS))
 
 
+Constant = tuple[int, ...]
+
+
+def constant(count: int) -> Constant:
+    """A number that a kernel is compiled for. It is the tuple's length, which Numba counts as part of the type."""
+    return (0,) * count
+
+
 def vectorised(emit: Callable[..., None]) -> Any:
-    """Make `emit` callable from a `compiled` function. It is given arrays as `Array`, whole numbers as `Integer`."""
+    """Make `emit` callable from a `compiled` function. It is given `Array`s, `Integer`s, and constants as `int`."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Sequence[ir.Value]) -> None:
-        def wrap(kind: types.Type, raw: ir.Value) -> Integer:
+        def wrap(kind: types.Type, raw: ir.Value) -> Integer | int:
+            if isinstance(kind, types.UniTuple):
+                return kind.count
             if not isinstance(kind, types.Array):
                 return Integer(builder, context.cast(builder, raw, kind, types.int64))
             address = builder.ptrtoint(context.make_array(kind)(context, builder, raw).data, ir.IntType(64))
