@@ -9,9 +9,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import torch
@@ -73,9 +74,9 @@ def channels_last(net: Dense, dtype: torch.dtype, compiled: bool = False) -> Pee
     return run
 
 
-@cache
+@lru_cache(1)
 def _exported(net: Dense) -> Path:
-    path = Path(_SCRATCH.name, f"{id(net)}.onnx")
+    path = Path(_SCRATCH.name, f"{uuid4()}.onnx")
     free = {"pixels": dict.fromkeys((0, 1, 2), torch.export.Dim.DYNAMIC)}
     torch.onnx.export(net, (torch.zeros(2, 288, 320, 3, dtype=torch.uint8),), path, dynamic_shapes=free, verbose=False)
     return path

@@ -5,14 +5,16 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from benchmarks.race import OURS, PLAIN
 from benchmarks.races import Bench
+from vggzoo.registry import DEFAULT_MODEL, load_model
+from vggzoo.weights.folder import save_folder
 
 VGGZOO = (sys.executable, "-m", "vggzoo")
 SCRIPT = (sys.executable, Path(__file__).with_name("plain_script.py"))
@@ -55,28 +57,26 @@ class Duel:
         return {"title": self.title, "target": self.target, "unit": "MB" if self.memory else "ms", "medians": medians}
 
 
-def predict(bench: Bench) -> Duel:
-    [photo] = bench.some(1)
-    commands = {PLAIN: [*SCRIPT, "predict", 256, photo], OURS: [*VGGZOO, "predict", photo, "--device", "cpu"]}
-    return Duel("`predict`, one photo, whole process", 2, commands)
+def predict(bench: Bench, own_model: bool = False) -> Duel:
+    """`own_model` is a folder such as `train` and `weights import` write."""
+    [photo], folder = bench.some(1), bench.scratch / "own"
+    ours = [*VGGZOO, "predict", photo, "--device", "cpu"]
+    if own_model:
+        save_folder(load_model(DEFAULT_MODEL), folder, origin="D", licence="bsd-3-clause")
+        ours += ["--model", folder]
+    title = "`predict`, one photo" + ", a model's folder" * own_model + ", whole process"
+    return Duel(title, 2, {PLAIN: [*SCRIPT, "predict", 256, photo], OURS: ours})
 
 
 def show_help(bench: Bench) -> Duel:
     return Duel("`--help`", 10, {"`import timm`": [sys.executable, "-c", "import timm"], OURS: [*VGGZOO, "--help"]})
 
 
-def memory(bench: Bench, short_side: int, count: int) -> Duel:
-    folder, out = bench.scratch / f"memory{short_side}", bench.scratch / "run"
-    folder.mkdir()
+def extract(bench: Bench, short_side: int, count: int, memory: bool = False) -> Duel:
+    folder, out = tempfile.mkdtemp(dir=bench.scratch), bench.scratch / "run"
     files = [shutil.copy(photo, folder) for photo in bench.some(count)]
     ours = [*VGGZOO, "extract", folder, "--scales", short_side, "--out", out, "--device", "cpu"]
     commands = {PLAIN: [*SCRIPT, "extract", short_side, *files], OURS: ours}
-    return Duel(f"peak memory of `extract`, Q={short_side}", 1, commands, memory=True, out=out)
-
-
-ROWS: dict[str, Callable[[Bench], Duel]] = {
-    "predict": predict,
-    "help": show_help,
-    "memory-256": partial(memory, short_side=256, count=8),
-    "memory-768": partial(memory, short_side=768, count=2),
-}
+    if memory:
+        return Duel(f"peak memory of `extract`, Q={short_side}", 1, commands, memory=True, out=out)
+    return Duel(f"`extract`, {count} photos, whole process", 2, commands, out=out)

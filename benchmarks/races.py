@@ -1,9 +1,8 @@
 """The rows that are timed inside one process, with every model loaded and every shape seen once before."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +35,15 @@ class Bench:
         return [self.photos[index * max(1, len(self.photos) // count) % len(self.photos)] for index in range(count)]
 
 
-@cache
+@lru_cache(1)
 def net(bench: Bench, letter: str) -> tuple[str, Any, str]:
-    """Our name for a net, timm's own model with the same weights, and a remark if those are not the real ones.
+    """Our name for a net, a plain model with the same weights, and a remark if those are not the real ones.
 
-    Random weights leave fewer zeros for us to skip, and make no difference to the peers.
+    The plain model is timm's own, where timm has the net. Random weights leave fewer zeros for us to skip, and make no
+    difference to the peers.
     """
-    name, remark = f"vgg_{letter.lower()}_repro", ""
-    theirs = timm.create_model(_TIMM_NAMES[letter]).eval()
+    name, remark = f"vgg_{letter.lower().replace('-', '_')}_repro", ""
+    theirs = timm.create_model(_TIMM_NAMES.get(letter, name)).eval()
     try:
         theirs.load_state_dict(load_model(name).state_dict())
     except WeightsError:
@@ -56,7 +56,7 @@ def net(bench: Bench, letter: str) -> tuple[str, Any, str]:
     return name, theirs, remark
 
 
-@cache
+@lru_cache(1)  # each holds gigabytes
 def cpu_peers(model: Any, fp32: bool = False, everyone: bool = False, **output: bool) -> dict[str, peers.Peer]:
     """The plain script and OpenVINO. The rows with `everyone` show that no other peer is clearly faster."""
     dense = peers.Dense(model, **output)
@@ -196,15 +196,14 @@ def limit(bench: Bench, count: int) -> Race:
     )
 
 
-def beside_torch(bench: Bench, count: int) -> Race:
-    """For a run with the newer instructions switched off. docs/speed.md has the command."""
+def older_processor(bench: Bench, count: int) -> Race:
+    """For a process in which AVX-512 and bf16 are switched off. ONNX Runtime has no such switch."""
     (name, model, remark), files = net(bench, "D"), bench.some(count)
     dense, prepare = peers.Dense(model), partial(with_flips, [256])
-    others = {PLAIN: peers.plain(dense), "torch, channels-last": peers.channels_last(dense, torch.float32)}
+    others = cpu_peers(model, fp32=True) | {"torch, channels-last": peers.channels_last(dense, torch.float32)}
     contenders = {peer: partial(_descriptors, run, prepare, files) for peer, run in others.items()}
     ours = partial(vggzoo.Extractor(name, device="cpu").transform, files)
-    title = f"descriptors, D, Q=256, {os.environ['ONEDNN_MAX_CPU_ISA']} only{remark}"
-    return Race(title, 1, contenders | {OURS: ours})
+    return Race(f"descriptors, D, Q=256, AVX2 only{remark}", 1, contenders | {OURS: ours})
 
 
 def gpu_descriptors(bench: Bench, scales: tuple[int, ...], count: int) -> Race:
@@ -216,25 +215,3 @@ def gpu_descriptors(bench: Bench, scales: tuple[int, ...], count: int) -> Race:
         OURS: partial(vggzoo.Extractor(name, scales=scales, device="cuda").transform, files),
     }
     return Race(f"GPU: descriptors, D, Q={','.join(map(str, scales))}{remark}", 2, contenders)
-
-
-_THREE = (256, 384, 512)
-CPU_ROWS: dict[str, Callable[[Bench], Race]] = {
-    "d-256": partial(descriptors, letter="D", scales=(256,), count=16, everyone=True),
-    "d-three": partial(descriptors, letter="D", scales=_THREE, count=2),
-    "fp32": partial(descriptors, letter="D", scales=(256,), count=4, fp32=True, everyone=True),
-    "a-256": partial(descriptors, letter="A", scales=(256,), count=8),
-    "a-three": partial(descriptors, letter="A", scales=_THREE, count=2),
-    "e-256": partial(descriptors, letter="E", scales=(256,), count=8),
-    "e-three": partial(descriptors, letter="E", scales=_THREE, count=2),
-    "large-photos": partial(large_photos, count=32),
-    "dense": partial(evaluation, views="dense", count=16),
-    "multi-crop": partial(evaluation, views="multi-crop", count=1),
-    "localisation": partial(localisation, count=8),
-    "accelerate-32": partial(accelerated, batch=32, count=32),
-    "accelerate-1": partial(accelerated, batch=1, count=8),
-    "limit": partial(limit, count=16),
-}
-if "ONEDNN_MAX_CPU_ISA" in os.environ:
-    CPU_ROWS = {"older-processor": partial(beside_torch, count=2)}
-GPU_ROWS: dict[str, Callable[[Bench], Race]] = {"gpu-256": partial(gpu_descriptors, scales=(256,), count=9000)}

@@ -1,6 +1,6 @@
 """Times what users call beside the peers, in one run, and prints the table of docs/speed.md.
 
-python -m benchmarks.speed PHOTOS [--only WORD,...] [--rounds 3] [--device cuda] [--save FILE.json]
+python -m benchmarks.speed PHOTOS [--only WORD,...] [--rounds 5] [--device cuda] [--save FILE.json]
 """
 
 import argparse
@@ -9,14 +9,56 @@ import os
 import platform
 import tempfile
 from datetime import date
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from benchmarks import processes, races
 from benchmarks.tables import speed_table
 from vggzoo.data.datasets import find_images
+
+_THREE = (256, 384, 512)
+# Rows that use the same net and peers stand together, since only the last of those are kept.
+CPU_ROWS = {
+    "d-256": partial(races.descriptors, letter="D", scales=(256,), count=16, everyone=True),
+    "fp32": partial(races.descriptors, letter="D", scales=(256,), count=8, fp32=True, everyone=True),
+    "d-three": partial(races.descriptors, letter="D", scales=_THREE, count=4),
+    "large-photos": partial(races.large_photos, count=32),
+    "dense": partial(races.evaluation, views="dense", count=16),
+    "multi-crop": partial(races.evaluation, views="multi-crop", count=2),
+    "localisation": partial(races.localisation, count=16),
+    "accelerate-32": partial(races.accelerated, batch=32, count=64),
+    "accelerate-1": partial(races.accelerated, batch=1, count=16),
+    "limit": partial(races.limit, count=32),
+    "avx2": partial(races.older_processor, count=8),
+    "a-256": partial(races.descriptors, letter="A", scales=(256,), count=16),
+    "a-three": partial(races.descriptors, letter="A", scales=_THREE, count=4),
+    "e-256": partial(races.descriptors, letter="E", scales=(256,), count=16),
+    "e-three": partial(races.descriptors, letter="E", scales=_THREE, count=4),
+    "lrn": partial(races.descriptors, letter="A-LRN", scales=(256,), count=16),
+    "5x5": partial(races.descriptors, letter="B-5x5", scales=(256,), count=16),
+    "c-256": partial(races.descriptors, letter="C", scales=(256,), count=16),
+    "predict": processes.predict,
+    "predict-own": partial(processes.predict, own_model=True),
+    "extract": partial(processes.extract, short_side=256, count=12),
+    "help": processes.show_help,
+    "memory-256": partial(processes.extract, short_side=256, count=8, memory=True),
+    "memory-768": partial(processes.extract, short_side=768, count=2, memory=True),
+}
+if not torch.cpu.get_capabilities().get("avx2"):
+    del CPU_ROWS["avx2"]
+GPU_ROWS = {"gpu-256": partial(races.gpu_descriptors, scales=(256,), count=9000)}
+_AVX2_ONLY = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 def machine(device: str) -> dict[str, object]:
@@ -35,11 +77,18 @@ def machine(device: str) -> dict[str, object]:
     }
 
 
+def measure(name: str, bench: races.Bench, rounds: int) -> dict[str, object]:
+    if name == "avx2" and not _AVX2_ONLY.items() <= os.environ.items():  # the libraries read these as they start
+        with patch.dict(os.environ, _AVX2_ONLY), get_context("spawn").Pool(1) as elsewhere:
+            return elsewhere.apply(measure, (name, bench, rounds))
+    return (CPU_ROWS | GPU_ROWS)[name](bench).run(rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", type=Path, help="a folder of JPEG photos of mixed sizes, without colour profiles")
     parser.add_argument("--only", default="", help="run the rows whose names hold one of these words")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--save", type=Path, help="a JSON file to put the rows into, beside those that it has")
     options = parser.parse_args()
@@ -48,10 +97,10 @@ def main() -> None:
     results = json.loads(options.save.read_text()) if options.save and options.save.exists() else {}
     with tempfile.TemporaryDirectory() as scratch:
         bench = races.Bench(find_images([options.photos]), Path(scratch))
-        rows = races.GPU_ROWS if options.device == "cuda" else races.CPU_ROWS | processes.ROWS
-        for name, make in rows.items():
+        os.environ["VGGZOO_CACHE"] = str(bench.scratch / "cache")  # so that the user's own stays as it is
+        for name in GPU_ROWS if options.device == "cuda" else CPU_ROWS:
             if any(word in name for word in options.only.split(",")):
-                results[name] = make(bench).run(options.rounds) | {"machine": machine(options.device)}
+                results[name] = measure(name, bench, options.rounds) | {"machine": machine(options.device)}
                 print(name, results[name]["medians"], flush=True)
                 if options.save:
                     options.save.write_text(json.dumps(results, indent=1) + "\n")

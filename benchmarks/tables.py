@@ -28,9 +28,12 @@ def speed_table(results: dict[str, Any]) -> str:
         theirs = f"{_amount(medians[peer], unit)} ({peer})"
         return [result["title"], _amount(medians[OURS], unit), theirs, f"**{ratio:.2f}×**", verdict, cosine]
 
+    rows = list(map(row, results.values()))
+    if not any(result["machine"]["gpu"] for result in results.values()):
+        rows.append(["GPU: descriptors, D, Q=256", "unmeasured: add `--device cuda`", "", "", "2×", ""])
     return markdown(
         ["work", OURS, "best peer", "ratio", "target", "worst cosine"],
-        sorted(map(row, results.values()), key=lambda cells: cells[0].strip("`").lower()),
+        sorted(rows, key=lambda cells: cells[0].strip("`").lower()),
     )
 
 

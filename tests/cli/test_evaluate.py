@@ -148,3 +148,17 @@ def test_predict_takes_the_same_views(vggzoo_cli, pets):
     expected = plainly.single_crop(model, image, 256)
     assert json.loads(outcome.out)["labels"] == [plainly.PETS[index] for index in np.argsort(-expected)[:5]]
     assert json.loads(outcome.out)["scores"] == pytest.approx(np.sort(expected)[::-1][:5], abs=1e-4)
+
+
+def test_a_stopped_run_leaves_results_only_if_their_views_are_unchanged(vggzoo_cli, pets, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    command = ("evaluate", "pets", "--model", "one", "--out", "run", *QUICK)
+    assert vggzoo_cli(*command, "--scales", "224").status == 0
+    monkeypatch.setattr("vggzoo.evaluation.run.Evaluation._score", stop)
+    assert vggzoo_cli(*command, "--scales", "224,256").status
+    assert computed(tmp_path / "run") == [12]
+    plainly.picture(tmp_path / "pets/bee/0.png", seed=99)
+    assert vggzoo_cli(*command, "--scales", "224").status
+    assert not (tmp_path / "run/results.json").exists()

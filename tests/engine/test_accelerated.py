@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import timm
 import torch
@@ -76,3 +78,4 @@ def test_it_works_in_a_data_loaders_workers_after_use_in_the_parent():
         list(x), 2, num_workers=2, collate_fn=lambda some: fast(torch.stack(some)), timeout=300
     )
     torch.testing.assert_close(torch.cat(list(loader)), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(fast))(x), expected)  # as workers that are not forked get it

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests import plain
 from vggzoo.data.images import UnreadableImage, read_image
 from vggzoo.engine import building
 from vggzoo.engine.building import build_engine
+from vggzoo.engine.cpu import winograd
 from vggzoo.engine.readers import in_processes, in_threads
 from vggzoo.errors import SettingError
 from vggzoo.models.names import layers_through
@@ -121,6 +123,31 @@ def test_two_threads_can_share_an_engine():
     with ThreadPoolExecutor(2) as pool:
         forwards, backwards = pool.map(lambda pictures: outputs(engine, pictures, flip=True), jobs)
     np.testing.assert_array_equal(forwards, backwards[::-1])
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_any_number_of_threads_gives_the_same(monkeypatch, threads):
+    engine = build_engine(seeded("vgg_narrow_c"), "relu7", "cpu", "fp32")
+    expected = [outputs(engine, [picture], flip=True)[0] for picture in PICTURES]
+    monkeypatch.setattr("vggzoo.engine.cpu.backend.thread_count", lambda: threads)
+    np.testing.assert_array_equal(outputs(engine, PICTURES * 4, flip=True), expected * 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs cores to go without")
+@pytest.mark.parametrize("limit", ["torch", "affinity"])
+def test_it_computes_on_no_more_threads_than_it_may(monkeypatch, request, limit):
+    engine, used, convolve = build_engine(seeded("vgg_narrow_a"), "relu7", "cpu", "fp32"), set(), winograd._convolve
+    monkeypatch.setattr(winograd, "_convolve", lambda *given: used.add(threading.get_ident()) or convolve(*given))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    request.addfinalizer(partial(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0)))
+    torch.set_num_threads(2)
+    outputs(engine, PICTURES, flip=True)
+    assert len(used) == 2
+
+    used.clear()
+    torch.set_num_threads(1) if limit == "torch" else os.sched_setaffinity(0, {min(cores)})
+    outputs(engine, PICTURES, flip=True)
+    assert len(used) == 1
 
 
 def test_leaving_early_leaves_no_thread_and_reads_little():

@@ -4,16 +4,14 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from timm.models import VGG
 from torch import Tensor, nn
 from torchvision.models import VGG as TorchvisionVGG
 
 from vggzoo.devices import choose_device
-from vggzoo.engine.building import choose_backend
-from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, fuse, stride
-from vggzoo.engine.torch_backend import TorchBackend
+from vggzoo.engine.building import on_tensors
+from vggzoo.engine.plan import Convolution, Step, Stretch, fuse, stride
 from vggzoo.errors import DataError, SettingError
 from vggzoo.models.names import named_layers
 from vggzoo.models.vgg import WINDOW
@@ -61,8 +59,7 @@ class Accelerated(nn.Module):
         super().__init__()
         assert isinstance(steps[0], Convolution)
         self.channels, self.least_side = steps[0].weight.shape[1], stride(steps)
-        unchanged = np.ones(self.channels, np.float32), np.zeros(self.channels, np.float32)
-        self.backend, self.precision = choose_backend(Plan(*unchanged, steps), device, precision)
+        self.maps, self.precision = on_tensors(steps, device, precision)
         self.rest = rest.to(device, torch.float32).requires_grad_(False)
         self.eval()
 
@@ -80,9 +77,4 @@ class Accelerated(nn.Module):
             raise DataError(f"Give floats of shape (batch, {self.channels}, height, width), not {x.dtype} of {shape}.")
         if min(shape[2:]) < self.least_side:
             raise DataError(f"This net needs at least {self.least_side} pixels a side, not {shape[2]}×{shape[3]}.")
-        if isinstance(self.backend, TorchBackend):
-            maps = self.backend.forward(x.detach())
-        else:
-            views = x.detach().float().cpu().permute(0, 2, 3, 1).numpy()
-            maps = torch.from_numpy(np.concatenate(list(self.backend.run(views, False, False)))).permute(0, 3, 1, 2)
-        return self.rest(maps.float()).to(x.device, x.dtype)
+        return self.rest(self.maps(x.detach()).float()).to(x.device, x.dtype)

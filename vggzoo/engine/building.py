@@ -1,15 +1,18 @@
 """From a torch model to the engine that suits this machine."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from timm.models import VGG
+from torch import Tensor
 
 from vggzoo.devices import choose_device, choose_dtype
 from vggzoo.engine.backbones import BackboneBackend
 from vggzoo.engine.engine import Backend, Engine, kernel_precision
-from vggzoo.engine.plan import Plan, fuse, stride
+from vggzoo.engine.plan import Convolution, Plan, Step, fuse, stride
 from vggzoo.engine.torch_backend import TorchBackend
 from vggzoo.models.names import layers_through
 
@@ -21,7 +24,7 @@ def build_engine(model: Any, layer: str | None = None, device: str = "auto", pre
     if isinstance(model, VGG) or layer not in (None, "fc8"):
         layer = layer or "relu7"
         plan = Plan(gain, shift, fuse(layers_through(model, layer)))
-        backend, precision = choose_backend(plan, chosen, precision)
+        backend, precision = _choose_backend(plan, chosen, precision)
         channels, least_side = plan.channels, stride(plan.steps)
     else:
         precision = "fp32" if precision == "auto" else precision  # what bf16 costs is measured for VGG only
@@ -31,7 +34,20 @@ def build_engine(model: Any, layer: str | None = None, device: str = "auto", pre
     return Engine(backend, layer, channels, chosen.type, precision, least_side, ceil_pooling)
 
 
-def choose_backend(plan: Plan, device: torch.device, precision: str) -> tuple[Backend, str]:
+def on_tensors(steps: Sequence[Step], device: torch.device, precision: str) -> tuple[Callable[[Tensor], Tensor], str]:
+    """The steps as a function of a batch (n, channels, height, width) that is normalised already, and its precision."""
+    assert isinstance(steps[0], Convolution)
+    gain = np.ones(steps[0].weight.shape[1], np.float32)
+    backend, precision = _choose_backend(Plan(gain, 0 * gain, steps), device, precision)
+    return backend.forward if isinstance(backend, TorchBackend) else partial(_through_numpy, backend), precision
+
+
+def _through_numpy(backend: Backend, x: Tensor) -> Tensor:
+    maps = backend.run(x.float().cpu().permute(0, 2, 3, 1).numpy(), flip=False, pooled=False)
+    return torch.from_numpy(np.concatenate(list(maps))).permute(0, 3, 1, 2)
+
+
+def _choose_backend(plan: Plan, device: torch.device, precision: str) -> tuple[Backend, str]:
     """The backend, and the precision that it computes in."""
     dtype = choose_dtype(precision, device)
     if device.type == "cpu" and (tuned := kernel_precision(precision)):

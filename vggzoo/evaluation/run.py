@@ -86,10 +86,12 @@ class Evaluation:
         kept: list[_Kept] = []
         skipped: dict[int, str] = {}
         rows, contents = np.arange(len(items)), None
+        findings = [self.out / name for name in ("index.jsonl", "results.json", "report.html")]
         for view in fusion.views:
             file, left = self.out / "views" / _file_name(view), [items[row] for row in rows]
             shown = _part_of(progress, len(kept), len(fusion.views))
-            filled = fill(file, fusion.width, view.record(), _work(view), left, strict, shown, contents)
+            stale = findings if file.exists() else ()
+            filled = fill(file, fusion.width, view.record(), _work(view), left, strict, shown, contents, stale)
             skipped |= {int(rows[index]): reason for index, reason in filled.skipped.items()}
             rows, contents = rows[filled.kept], filled.contents
             kept.append(_Kept(view, file, rows, filled.computed))

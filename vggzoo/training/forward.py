@@ -4,13 +4,12 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vggzoo.engine.building import choose_backend
-from vggzoo.engine.plan import Plan, fuse
+from vggzoo.engine.building import on_tensors
+from vggzoo.engine.plan import fuse
 from vggzoo.models.names import named_layers
 from vggzoo.training.fused import compiled, fused_trunk
 
@@ -26,14 +25,8 @@ def net_input(pixels: Tensor, flips: Tensor, offsets: Tensor, scale: Tensor, dty
 def frozen_trunk(model: Any, dtype: torch.dtype) -> Trunk:
     """Convolutions that learn nothing need no gradients, so on a CPU they can run on the engine's quicker kernels."""
     layers = dict(islice(named_layers(model).items(), len(model.features)))
-    plan = Plan(np.ones(3, np.float32), np.zeros(3, np.float32), fuse(layers))
-    backend, _ = choose_backend(plan, torch.device("cpu"), "bf16" if dtype == torch.bfloat16 else "fp32")
-
-    def trunk(x: Tensor) -> Tensor:
-        maps = backend.run(x.permute(0, 2, 3, 1).float().numpy(), flip=False, pooled=False)
-        return torch.from_numpy(np.concatenate(list(maps))).to(x.dtype).permute(0, 3, 1, 2)
-
-    return trunk
+    maps, _ = on_tensors(fuse(layers), torch.device("cpu"), "bf16" if dtype == torch.bfloat16 else "fp32")
+    return lambda x: maps(x).to(x.dtype)
 
 
 class CropNet(nn.Module):

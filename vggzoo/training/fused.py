@@ -88,6 +88,7 @@ def _conv_relu_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Ten
     x, weight, y = ctx.saved_tensors
     gradient = torch.where(y > 0, gradient, 0)
     wanted = (ctx.needs_input_grad[0], True, False)
+    # This operator is undocumented. It gives what torch.nn.grad's conv2d_input and conv2d_weight give, in one call.
     of_x, of_weight, _ = torch.ops.aten.convolution_backward(
         gradient, x, weight, None, (1, 1), (ctx.margin, ctx.margin), (1, 1), False, (0, 0), 1, wanted
     )

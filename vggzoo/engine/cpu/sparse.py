@@ -12,13 +12,11 @@ import numpy as np
 
 from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.maps import Maps, allocate, as_float32
-from vggzoo.engine.cpu.vectors import LANES, LINE, PANEL, Array, Integer, Vector, vectorised
+from vggzoo.engine.cpu.vectors import HAS_AVX512, LANES, LINE, Array, Integer, Vector, vectorised
 from vggzoo.engine.streams import Team, shares
 
-GROUP = 3
-"""Positions that share each weight that is loaded."""
-WIDTH = 2 * PANEL
-"""Output channels summed together: as many as leave a group's sums in registers."""
+GROUP, WIDTH = (3, 128) if HAS_AVX512 else (2, 48)
+"""The positions that share each weight that is loaded, and their output channels whose sums fill the registers."""
 DEPTH = 1024
 """Input channels in a block of weights, which stays in the cache while every group uses it."""
 _MOST_POSITIONS = 256 * GROUP  # so that a panel's sums stay in the cache too
