@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from datetime import date
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -79,8 +80,8 @@ def machine(device: str) -> dict[str, object]:
 
 def measure(name: str, bench: races.Bench, rounds: int) -> dict[str, object]:
     if name == "avx2" and not _AVX2_ONLY.items() <= os.environ.items():  # the libraries read these as they start
-        with patch.dict(os.environ, _AVX2_ONLY), get_context("spawn").Pool(1) as elsewhere:
-            return elsewhere.apply(measure, (name, bench, rounds))
+        with patch.dict(os.environ, _AVX2_ONLY), ProcessPoolExecutor(1, get_context("spawn")) as elsewhere:
+            return elsewhere.submit(measure, name, bench, rounds).result()
     return (CPU_ROWS | GPU_ROWS)[name](bench).run(rounds)
 
 

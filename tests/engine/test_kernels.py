@@ -41,7 +41,7 @@ def guards(monkeypatch):
     assert all((margin == 0xFF).all() for margin in margins)
 
 
-def check(layer, sizes, dtype, team=ALONE, ceil=False, given_fp32=False, zeros_below=0, span=6):
+def check(layer, sizes, dtype, team=ALONE, ceil=False, given_fp32=False, zeros_below=0, span=None):
     inputs, bf16 = layer.weight.shape[1], dtype == torch.bfloat16
     source = Maps.empty(np.array(sizes), inputs, np.uint16 if bf16 and inputs > 3 and not given_fp32 else np.float32)
     as_tensor(source.rows).copy_((torch.randn(source.rows.shape) - zeros_below).relu())
@@ -64,20 +64,20 @@ def convolution(inputs, outputs, side, **options):
 @pytest.mark.parametrize(
     ("dtype", "span"), [(torch.float32, 6), (torch.float32, 8), pytest.param(torch.bfloat16, 6, marks=NEEDS_BF16)]
 )
-@pytest.mark.parametrize(("inputs", "side"), [(3, 3), (64, 3), (64, 5)])
+@pytest.mark.parametrize(("inputs", "side"), [(3, 3), (64, 1), (64, 3), (64, 5)])
 @pytest.mark.parametrize(("relu", "pool"), [(False, None), (True, None), (True, "floor"), (False, "ceil")])
 def test_winograd_equals_direct_convolution_at_every_ragged_size(dtype, span, inputs, side, relu, pool):
     layer = convolution(inputs, 128, side, padding=side // 2, relu=relu, pool=bool(pool))
     sizes = list(product(range(1 + (pool == "floor"), 15), repeat=2))
     for some in [sizes, *([size] for size in sizes[::7])]:
-        check(layer, some, dtype, ceil=pool == "ceil", span=span)
+        check(layer, some, dtype, ceil=pool == "ceil", span=span if side > 1 else 2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_winograd_takes_any_number_of_tiles(dtype):
     layer = convolution(192, 64, 3, padding=1)
     for tiles in range(1, 80):
-        check(layer, [(1, 1)] * tiles, dtype)
+        check(layer, [(1, 1)] * tiles, dtype, span=6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -97,8 +97,8 @@ def test_skipping_zeros_takes_more_positions_than_fit_the_cache(dtype):
 @pytest.mark.parametrize("threads", [2, 3, 16])
 @pytest.mark.parametrize("size", [(7, 7), (30, 41)])
 def test_a_team_of_any_size_covers_every_output(threads, size):
-    for layer in (convolution(64, 192, 3, padding=1, pool=True), convolution(64, 576, 7, padding=0)):
-        check(layer, [size], torch.float32, Team(None, threads))
+    check(convolution(64, 192, 3, padding=1, pool=True), [size], torch.float32, Team(None, threads), span=6)
+    check(convolution(64, 576, 7, padding=0), [size], torch.float32, Team(None, threads))
 
 
 @pytest.mark.parametrize("ceil", [False, True])

@@ -1,5 +1,6 @@
 """From a net's steps to the kernels that run them, with the weights laid out as each kernel reads them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from vggzoo.engine.cpu.sparse import WIDTH, Sparse
 from vggzoo.engine.cpu.transforms import filter_transform
 from vggzoo.engine.cpu.vectors import INTERLEAVED, LANES, PANEL
 from vggzoo.engine.cpu.winograd import Winograd
-from vggzoo.engine.plan import Convolution, Plan, Step, Stretch
+from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, stride
 from vggzoo.engine.streams import Team
 from vggzoo.models.vgg import LocalResponseNorm
 
@@ -22,7 +23,7 @@ from vggzoo.models.vgg import LocalResponseNorm
 def pack(plan: Plan, bf16: bool) -> CpuBackend:
     kernels: list[Kernel] = []
     channels, widths = len(plan.gain), []
-    for step in plan.steps:
+    for index, step in enumerate(plan.steps):
         if isinstance(step, Convolution):
             widths.append(len(step.bias))
             step = step.padded(channels, -(-len(step.bias) // PANEL) * PANEL)
@@ -33,16 +34,24 @@ def pack(plan: Plan, bf16: bool) -> CpuBackend:
             continue
         if isinstance(last, Winograd) and isinstance(step, LocalResponseNorm):
             kernels[-1] = replace(last, bf16=False)
-        # Larger tiles take a fifth fewer multiplications. In bf16 their rounding errors are too large; in the first
-        # layer there is little to multiply; and the last block's small maps would leave them half empty.
-        large_tiles = not bf16 and kernels and sum(kernel.pool for kernel in kernels) < 4
-        kernels.append(kernel_for(step, bf16, span=8 if large_tiles else 6))
+        kernels.append(kernel_for(step, bf16, _span(step, plan.steps[:index], bf16)))
     return CpuBackend(plan.gain, plan.shift, kernels, widths)
 
 
-def kernel_for(step: Step, bf16: bool, span: int = 6) -> Kernel:
+def _span(step: Step, earlier: Sequence[Step], bf16: bool) -> int | None:
+    """The side of a tile of inputs, if this step is to be worked in tiles."""
+    if not isinstance(step, Convolution) or (step.side, step.padding) not in ((1, 0), (3, 1), (5, 2)):
+        return None
+    if step.side == 1:
+        return None if any(isinstance(one, Stretch) for one in earlier) else 2  # fc7 and fc8 have zeros to skip
+    # Eight takes a fifth fewer multiplications than six. But in bf16 its rounding errors are too large, the first layer
+    # has little to multiply, and the last block's small maps would leave its tiles half empty.
+    return 8 if not bf16 and earlier and stride(earlier) < 16 else 6
+
+
+def kernel_for(step: Step, bf16: bool, span: int | None = None) -> Kernel:
     match step:
-        case Convolution(side=3, padding=1) | Convolution(side=5, padding=2):
+        case Convolution() if span:
             return _winograd(step, bf16, span)
         case Convolution(padding=0):
             return _sparse(step, bf16)

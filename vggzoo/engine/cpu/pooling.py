@@ -10,7 +10,7 @@ from vggzoo.engine.streams import Team
 
 @dataclass(frozen=True)
 class MaxPooling:
-    """2×2, after C's 1×1 layers and after LRN."""
+    """2×2, as after LRN."""
 
     ceil: bool
     pool: bool = True

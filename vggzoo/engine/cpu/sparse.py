@@ -1,4 +1,4 @@
-"""An unpadded convolution that skips its input's zeros: the fc layers run densely, and C's 1×1 layers.
+"""An unpadded convolution that skips its input's zeros: the fc layers, run densely.
 
 After ReLU, about six in seven of fc6's inputs are zero, and neighbouring positions have much the same ones. So
 positions go in groups, and each input that any of a group has adds one row of weights to the group's outputs.

@@ -7,7 +7,7 @@ A tile reads `span` pixels a side, one for each point, and writes `stride` = `sp
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import add
 
@@ -16,7 +16,8 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from vggzoo.engine.cpu.vectors import Vector
 
-_PAIRS = {6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}  # by span. For six, the usual 1 and 2 amplify rounding much more.
+# By span. With two points the transforms change nothing. With six, the usual ±1 and ±2 amplify rounding much more.
+_PAIRS = {2: (), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 
 
 def filter_transform(span: int, side: int) -> np.ndarray:
@@ -57,11 +58,11 @@ def _input_line(line: Sequence[Vector]) -> list[Vector]:
 def _output_line(line: Sequence[Vector], stride: int) -> list[Vector]:
     pairs, points = list(zip(line[1:-1:2], line[2:-1:2], strict=True)), _PAIRS[len(line)]
     by_parity = [plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]
-    first, *middle, last = (_weighted(np.power(points, power), by_parity[power % 2]) for power in range(stride))
-    return [first + line[0], *middle, last + line[-1]]
+    weights = ([power == 0, power == stride - 1, *np.power(points, power)] for power in range(stride))
+    return [_weighted(row, [line[0], line[-1], *by_parity[power % 2]]) for power, row in enumerate(weights)]
 
 
-def _weighted(weights: np.ndarray, vectors: Sequence[Vector]) -> Vector:
+def _weighted(weights: Iterable[float], vectors: Sequence[Vector]) -> Vector:
     terms = [(float(weight), vector) for weight, vector in zip(weights, vectors, strict=False) if abs(weight) > 1e-9]
     terms.sort(key=lambda term: term[0] != 1)  # after a weight of 1, the rest are fused multiply-adds
     return reduce(add, (vector * weight for weight, vector in terms))

@@ -1,4 +1,4 @@
-"""A 3×3 or 5×5 convolution with its bias, ReLU and pooling, over maps of any sizes.
+"""A 1×1, 3×3 or 5×5 convolution with its bias, ReLU and pooling, over maps of any sizes.
 
 The tiles of all the maps form one list, which is worked through in chunks that stay in the cache: transform the
 inputs, and then, for each panel of output channels, multiply at every point and transform back.
