@@ -57,6 +57,35 @@ def test_it_gives_the_logits_of_timms_vgg16():
         assert torch.cosine_similarity(vggzoo.accelerate(model)(x), model(x)).min() > 0.999
 
 
+@pytest.mark.parametrize(("index", "layer"), [(3, nn.AvgPool2d(2)), (6, nn.Sigmoid()), (6, nn.Dropout())], ids=str)
+def test_another_activation_or_pooling_is_run_as_it_is(device, index, layer):
+    model, x = torchvision_net(), torch.randn(2, 3, 230, 260)
+    model.features[index] = layer
+    fast = vggzoo.accelerate(model.train(), device=device, precision="fp32")
+    torch.testing.assert_close(fast(x), model.eval()(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {4: nn.Conv2d(8, 16, 3, padding=2, dilation=2)},
+        {4: nn.Conv2d(8, 16, 3, padding=1, stride=2)},
+        {4: nn.Conv2d(8, 16, 3, padding=1, padding_mode="reflect")},
+        {4: nn.Conv2d(8, 16, 3)},
+        {3: nn.MaxPool2d(3, 1, 1)},
+        {2: nn.BatchNorm2d(8), 1: nn.ReLU()},
+        {2: nn.GELU(), 3: nn.AvgPool2d(2)},
+    ],
+    ids=str,
+)
+def test_a_changed_trunk_that_would_give_another_output_is_refused(changes):
+    model = torchvision_net()
+    for index, layer in changes.items():
+        model.features[index] = layer
+    with pytest.raises(SettingError, match=rf"features\[{next(iter(changes))}\]"):
+        vggzoo.accelerate(model)
+
+
 def test_training_gradients_and_odd_input_are_refused():
     fast = vggzoo.accelerate(seeded("vgg_narrow_a"))
     with pytest.raises(SettingError, match="cannot be trained"):

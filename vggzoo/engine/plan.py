@@ -1,6 +1,7 @@
 """A net as the engine sees it: convolutions that carry their batch norm, ReLU and pooling with them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -82,20 +83,18 @@ def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
     """The steps that compute what `layers` do in eval mode. They share the layers' weights and never change them."""
     steps: list[Step] = []
     for name, layer in layers.items():
-        last = steps[-1] if steps else None
+        last = steps[-1] if steps and isinstance(steps[-1], Convolution) else None
         if isinstance(layer, nn.Conv2d | nn.Linear):
             step = _convolution(layer)
             steps += [Stretch(step.side), step] if name == "fc6" else [step]
-        elif not isinstance(last, Convolution):
-            steps.append(layer)
-        elif isinstance(layer, nn.BatchNorm2d):
+        elif last and isinstance(layer, nn.BatchNorm2d):
             steps[-1] = _with_norm(last, layer)
-        elif isinstance(layer, nn.ReLU):
+        elif last and isinstance(layer, nn.ReLU):
             steps[-1] = replace(last, relu=True)
-        elif isinstance(layer, nn.MaxPool2d) and not layer.ceil_mode and last.side == 3:
+        elif last and isinstance(layer, nn.MaxPool2d) and not layer.ceil_mode and last.side == 3:
             steps[-1] = replace(last, pool=True)
         else:
-            steps.append(layer)
+            steps.append(deepcopy(layer).eval())
     return steps
 
 
