@@ -24,13 +24,24 @@ Peer = Callable[[Prepare, Sequence[Any]], list[np.ndarray]]
 _SCRATCH = tempfile.TemporaryDirectory()
 
 
+class _NativeLRN(nn.LocalResponseNorm):
+    """Exports as ONNX's own operator, for which the peers have kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.onnx.is_in_onnx_export():
+            return super().forward(x)
+        settings = {"size": self.size, "alpha": self.alpha, "beta": self.beta, "bias": self.k}
+        return torch.onnx.ops.symbolic("::LRN", (x,), settings, dtype=x.dtype, shape=x.shape)
+
+
 class Dense(nn.Module):
     """A timm VGG from uint8 pixels to relu7 or the logits, averaged over positions unless the maps are wanted."""
 
     def __init__(self, model: Any, logits: bool = False, maps: bool = False) -> None:
         super().__init__()
         hidden = model.pre_logits
-        self.body = nn.Sequential(*model.features, hidden.fc1, nn.ReLU(), hidden.fc2, nn.ReLU())
+        trunk = (_NativeLRN(5, 5 * one.alpha, 0.75, one.k) if hasattr(one, "alpha") else one for one in model.features)
+        self.body = nn.Sequential(*trunk, hidden.fc1, nn.ReLU(), hidden.fc2, nn.ReLU())
         self.head, self.maps = model.head.fc if logits else nn.Identity(), maps
         self.register_buffer("mean", 255 * torch.tensor(model.pretrained_cfg["mean"]))
         self.register_buffer("std", 255 * torch.tensor(model.pretrained_cfg["std"]))

@@ -57,7 +57,11 @@ def test_it_gives_the_logits_of_timms_vgg16():
         assert torch.cosine_similarity(vggzoo.accelerate(model)(x), model(x)).min() > 0.999
 
 
-@pytest.mark.parametrize(("index", "layer"), [(3, nn.AvgPool2d(2)), (6, nn.Sigmoid()), (6, nn.Dropout())], ids=str)
+@pytest.mark.parametrize(
+    ("index", "layer"),
+    [(3, nn.AvgPool2d(2)), (3, nn.MaxPool2d((2, 2), padding=(0, 0))), (6, nn.Sigmoid()), (6, nn.Dropout())],
+    ids=str,
+)
 def test_another_activation_or_pooling_is_run_as_it_is(device, index, layer):
     model, x = torchvision_net(), torch.randn(2, 3, 230, 260)
     model.features[index] = layer
@@ -74,6 +78,9 @@ def test_another_activation_or_pooling_is_run_as_it_is(device, index, layer):
         {4: nn.Conv2d(8, 16, 3)},
         {3: nn.MaxPool2d(3, 1, 1)},
         {2: nn.BatchNorm2d(8), 1: nn.ReLU()},
+        {4: timm.layers.StdConv2d(8, 16, 3, padding=1)},
+        {2: nn.Softmax2d()},
+        {0: nn.Identity()},
         {2: nn.GELU(), 3: nn.AvgPool2d(2)},
     ],
     ids=str,
@@ -84,6 +91,21 @@ def test_a_changed_trunk_that_would_give_another_output_is_refused(changes):
         model.features[index] = layer
     with pytest.raises(SettingError, match=rf"features\[{next(iter(changes))}\]"):
         vggzoo.accelerate(model)
+
+
+def test_a_second_pooling_in_a_block_is_not_lost(device):
+    model = torchvision_net()
+    model.features.extend([nn.ReLU(), nn.MaxPool2d(2)])
+    assert_same(model, torch.randn(2, 3, 230, 460), device)
+
+
+def test_a_dilated_fc6_and_a_hook_are_refused():
+    dilated, hooked = seeded("vgg_narrow_a"), seeded("vgg_narrow_a")
+    dilated.pre_logits.fc1.dilation = (2, 2)
+    hooked.features[0].register_forward_hook(print)
+    for model, cause in [(dilated, "fc6"), (hooked, "hooks, and features.0 has one")]:
+        with pytest.raises(SettingError, match=cause):
+            vggzoo.accelerate(model)
 
 
 def test_training_gradients_and_odd_input_are_refused():

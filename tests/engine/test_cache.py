@@ -118,7 +118,16 @@ def test_each_other_layer_has_its_own_entry(tmp_path, loads):
     assert (shapes, len(loads)) == ([(7, 8, 32), (57, 65, 16)] * 2, 2)
 
 
-def test_weights_copied_over_others_with_their_dates_are_noticed(tmp_path, loads):
+def test_any_keys_in_a_config_are_kept(tmp_path, loads):
+    saved(tmp_path / "model")
+    file, described = tmp_path / "model/config.json", {"label_descriptions": {"class": "a room", "array": "a row"}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | described))
+    configs = [Net(str(file.parent), None, "cpu", "fp32").config for _ in range(2)]
+    assert (configs[1]["label_descriptions"], len(loads)) == (described["label_descriptions"], 1)
+
+
+def test_weights_copied_over_others_with_their_dates_are_noticed(tmp_path, loads, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))  # people keep their own models there
     saved(tmp_path / "model")
     expected = saved(tmp_path / "other", seed=1)
     for file in tmp_path.glob("*/*"):

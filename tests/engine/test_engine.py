@@ -62,6 +62,14 @@ def test_it_stops_at_any_layer_and_averages_its_positions(engine_for, layer):
         assert relative_error(mean, stack(plain.as_input(model, picture))[0].mean((1, 2)).numpy()) < 1e-4
 
 
+def test_maps_that_are_normalised_in_place_outlive_later_batches():
+    model, pictures = seeded("vgg_narrow_a_lrn"), [plain.noise(257, 259, seed) for seed in range(9)]
+    engine = build_engine(model, "lrn1_1", "cpu", "fp32")
+    for picture, (maps,) in zip(pictures, outputs(engine, pictures, flip=False, pooled=False), strict=True):
+        expected = model.features[:3](plain.as_input(model, picture)).detach()
+        assert relative_error(maps, expected[0].permute(1, 2, 0).numpy()) < 1e-4
+
+
 def test_fc8_gives_the_logits(engine_for):
     model = seeded("vgg_narrow_a").requires_grad_(False)
     for picture, logits in zip(PICTURES, outputs(engine_for(model, "fc8"), PICTURES, flip=False), strict=True):

@@ -18,6 +18,7 @@ from vggzoo.engine.streams import ALONE, Team
 from vggzoo.models.vgg import LocalResponseNorm
 
 GUARD = 4096
+SHAPES = [(3, 3, 6), (3, 5, 6), (64, 1, 2), (64, 3, 6), (64, 5, 6)]  # input channels, filter side, tile span
 NEEDS_BF16 = pytest.mark.skipif(not HAS_BF16, reason="needs bf16")
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=NEEDS_BF16)]
 
@@ -62,15 +63,18 @@ def convolution(inputs, outputs, side, **options):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "span"), [(torch.float32, 6), (torch.float32, 8), pytest.param(torch.bfloat16, 6, marks=NEEDS_BF16)]
+    ("dtype", "inputs", "side", "span"),
+    [
+        *((torch.float32, *shape) for shape in [*SHAPES, (64, 3, 8), (64, 5, 8)]),
+        *(pytest.param(torch.bfloat16, *shape, marks=NEEDS_BF16) for shape in SHAPES),
+    ],
 )
-@pytest.mark.parametrize(("inputs", "side"), [(3, 3), (64, 1), (64, 3), (64, 5)])
 @pytest.mark.parametrize(("relu", "pool"), [(False, None), (True, None), (True, "floor"), (False, "ceil")])
 def test_winograd_equals_direct_convolution_at_every_ragged_size(dtype, span, inputs, side, relu, pool):
     layer = convolution(inputs, 128, side, padding=side // 2, relu=relu, pool=bool(pool))
     sizes = list(product(range(1 + (pool == "floor"), 15), repeat=2))
     for some in [sizes, *([size] for size in sizes[::7])]:
-        check(layer, some, dtype, ceil=pool == "ceil", span=span if side > 1 else 2)
+        check(layer, some, dtype, ceil=pool == "ceil", span=span)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

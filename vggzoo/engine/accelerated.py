@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -13,6 +12,7 @@ from torchvision.models import VGG as TorchvisionVGG
 from vggzoo.devices import choose_device
 from vggzoo.engine.building import on_tensors
 from vggzoo.engine.plan import Convolution, Step, Stretch, fuse, stride
+from vggzoo.engine.vetting import check_plain
 from vggzoo.errors import DataError, SettingError
 from vggzoo.models.names import named_layers
 from vggzoo.models.vgg import WINDOW
@@ -26,30 +26,9 @@ def accelerate(model: nn.Module, *, device: str | None = None, precision: str = 
     """
     if not isinstance(model, VGG | TorchvisionVGG):
         raise SettingError(f"accelerate takes a VGG of vggzoo, timm or torchvision, not a {type(model).__name__}.")
-    _check_trunk(model)
+    check_plain(model)
     steps, rest = _split(model)
     return Accelerated(steps, rest, choose_device(device or str(next(model.parameters()).device)), precision)
-
-
-def _check_trunk(model: Any) -> None:
-    """People change VGGs, as for segmentation. The engine would overlook that and give another net's output."""
-    named = list(named_layers(model).values())
-    for index, (before, layer) in enumerate(pairwise([None, *model.features])):
-        if not (layer in named and _is_plain(layer, before)):
-            raise SettingError(
-                f"accelerate cannot run features[{index}], {layer}: a plain VGG has no such layer there."
-            )
-
-
-def _is_plain(layer: Any, before: nn.Module | None) -> bool:
-    match layer:
-        case nn.Conv2d(stride=(1, 1), dilation=(1, 1), groups=1, padding_mode="zeros", kernel_size=(side, other)):
-            return side == other and layer.padding == (side // 2, side // 2)
-        case nn.MaxPool2d(kernel_size=2 | (2, 2), stride=2 | (2, 2), padding=0, dilation=1):
-            return not isinstance(before, nn.MaxPool2d)
-        case nn.BatchNorm2d(affine=True, track_running_stats=True):
-            return isinstance(before, nn.Conv2d)
-    return not (isinstance(layer, nn.Conv2d | nn.MaxPool2d) or layer.state_dict())  # such as an activation
 
 
 def _split(model: Any) -> tuple[list[Step], nn.Module]:

@@ -70,8 +70,12 @@ def _entry(name: str, layer: str, precision: str | None) -> Path | None:
 def _state(file: Path) -> object:
     """Changes whenever the file does. The Hub's are named for their content. A copy may keep its source's mtime."""
     with suppress(OSError):
-        status = file.stat()
-        return file.resolve(), status.st_size, in_cache(file) or (status.st_mtime_ns, status.st_ctime_ns)
+        status, real = file.stat(), file.resolve()
+        return (
+            real,
+            status.st_size,
+            (in_cache(file) and real.parent.name == "blobs") or (status.st_mtime_ns, status.st_ctime_ns),
+        )
     return None
 
 
@@ -91,7 +95,7 @@ def _can_store(model: Any) -> bool:
 def _read(entry: Path) -> Prepared | None:
     with suppress(OSError):
         os.utime(entry)
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, LookupError, TypeError):
         return storing.read(entry, _CLASSES)
     return None
 

@@ -91,7 +91,7 @@ def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
             steps[-1] = _with_norm(last, layer)
         elif last and isinstance(layer, nn.ReLU):
             steps[-1] = replace(last, relu=True)
-        elif last and isinstance(layer, nn.MaxPool2d) and not layer.ceil_mode and last.side == 3:
+        elif last and isinstance(layer, nn.MaxPool2d) and not (layer.ceil_mode or last.pool) and last.side == 3:
             steps[-1] = replace(last, pool=True)
         else:
             steps.append(deepcopy(layer).eval())
@@ -99,7 +99,7 @@ def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
 
 
 def pools(step: Step) -> bool:
-    return isinstance(step, nn.MaxPool2d) or (isinstance(step, Convolution) and step.pool)
+    return isinstance(step, nn.MaxPool2d | nn.AvgPool2d) or (isinstance(step, Convolution) and step.pool)
 
 
 def stride(steps: Iterable[Step]) -> int:

@@ -1,6 +1,7 @@
 """The plain network: the reference for the engine, and the module that timm hands out."""
 
 from itertools import pairwise
+from typing import Final
 
 import timm.models
 import torch
@@ -19,9 +20,8 @@ LRN_GAIN = 2.0**-0.75  # what local response normalisation multiplies small acti
 class LocalResponseNorm(nn.Module):
     """AlexNet's normalisation, always in fp32."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.k, self.alpha = 2.0, 1e-4
+    k: Final[float] = 2.0
+    alpha: Final[float] = 1e-4
 
     def forward(self, x: Tensor) -> Tensor:
         # PyTorch divides alpha by the window.

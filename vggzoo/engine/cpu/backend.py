@@ -10,6 +10,7 @@ import numpy as np
 
 from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.maps import Maps, Scratch, as_float32
+from vggzoo.engine.cpu.sparse import Sparse
 from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.streams import ALONE, Team, batches, run_ahead, workers
 from vggzoo.machine import thread_count
@@ -56,9 +57,11 @@ class CpuBackend:
         self, stage: range, pooled: bool, scratch: Scratch, batch: Sequence[np.ndarray], team: Team
     ) -> list[np.ndarray]:
         maps = Maps.join(batch) if stage.start else self._normalise(batch)
-        for index in stage:
-            kernel = self.kernels[index]
-            if isinstance(kernel, Winograd) and not kernel.pool and index != stage[-1]:  # the next kernel uses it up
+        kernels = self.kernels[stage.start : stage.stop]
+        # A map may lie in scratch memory only if a convolution will use it up. Other kernels may hand it on as it is.
+        last = max((index for index, kernel in enumerate(kernels) if isinstance(kernel, Winograd | Sparse)), default=0)
+        for index, kernel in enumerate(kernels):
+            if isinstance(kernel, Winograd) and not kernel.pool and index < last:
                 maps = kernel(maps, team, scratch)
             else:
                 maps = kernel(maps, team)

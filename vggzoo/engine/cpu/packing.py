@@ -29,7 +29,7 @@ def pack(plan: Plan, bf16: bool) -> CpuBackend:
             step = step.padded(channels, -(-len(step.bias) // PANEL) * PANEL)
             channels = len(step.bias)
         last = kernels[-1] if kernels else None
-        if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d):
+        if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d) and not last.pool:
             kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
             continue
         if isinstance(last, Winograd) and isinstance(step, LocalResponseNorm):

@@ -15,6 +15,7 @@ import numpy as np
 
 from vggzoo.engine.cpu.vectors import LINE
 
+_ARRAY, _CLASS = "vggzoo array", "vggzoo class"  # the outline also holds a user's config, with keys of its own
 _TRAILER = struct.Struct("<QI")  # where the outline starts, and the checksum of everything before the trailer
 
 
@@ -26,10 +27,10 @@ def write(file: Path, value: Any, classes: Iterable[type]) -> None:
         if isinstance(part, np.ndarray):
             start = sum(map(len, pieces))
             pieces.extend([part.ravel().view(np.uint8), bytes(-part.nbytes % LINE)])
-            return {"array": [part.shape, part.dtype.name, start]}
+            return {_ARRAY: [part.shape, part.dtype.name, start]}
         if type(part) not in classes:
             raise TypeError(f"a {type(part).__name__} cannot be stored")
-        return {"class": type(part).__name__, **vars(part)}
+        return {_CLASS: type(part).__name__, **vars(part)}
 
     outline, checksum = json.dumps(value, default=encode).encode(), 0
     with file.open("wb") as stream:
@@ -49,9 +50,9 @@ def read(file: Path, classes: Iterable[type]) -> Any:
     by_name = {known.__name__: known for known in classes}
 
     def decode(part: dict[str, Any]) -> Any:
-        if "array" in part:
-            shape, dtype, start = part["array"]
+        if _ARRAY in part:
+            shape, dtype, start = part[_ARRAY]
             return np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape)
-        return by_name[part.pop("class")](**part) if "class" in part else part
+        return by_name[part.pop(_CLASS)](**part) if _CLASS in part else part
 
     return json.loads(body[outline:].tobytes(), object_hook=decode)
