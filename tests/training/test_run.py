@@ -111,7 +111,7 @@ def test_a_dead_worker_ends_the_run_with_a_message(pictures, tmp_path, victim):
                 sorted(multiprocessing.active_children(), key=lambda child: child.pid)[victim].kill()
 
     with pytest.raises(RunError, match="process died"):
-        recipe = narrow_a("steps=200", "validate_every=100", "batch=1")
+        recipe = narrow_a("steps=200", "validate_every=100", "batch=1", "learning_rate=1e-6")
         train(recipe, pictures, tmp_path, machine=replace(CPU, workers=2), listener=Killer())
 
 

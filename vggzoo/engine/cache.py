@@ -71,11 +71,8 @@ def _state(file: Path) -> object:
     """Changes whenever the file does. The Hub's are named for their content. A copy may keep its source's mtime."""
     with suppress(OSError):
         status, real = file.stat(), file.resolve()
-        return (
-            real,
-            status.st_size,
-            (in_cache(file) and real.parent.name == "blobs") or (status.st_mtime_ns, status.st_ctime_ns),
-        )
+        from_hub = in_cache(file) and real.parent.name == "blobs"
+        return real, status.st_size, from_hub or (status.st_mtime_ns, status.st_ctime_ns)
     return None
 
 

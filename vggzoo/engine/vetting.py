@@ -49,5 +49,5 @@ def _is_convolution(layer: nn.Module, padded: bool) -> bool:
     return given == ((side, side), (side // 2 * padded,) * 2, (1, 1), (1, 1), 1, "zeros")
 
 
-def _refusal(place: str, layer: nn.Module) -> SettingError:
+def _refusal(place: str, layer: object) -> SettingError:
     return SettingError(f"accelerate cannot run {place}, {layer}: a plain VGG has no such layer there.")
