@@ -44,14 +44,15 @@ class Duel:
     out: Path | None = None
 
     def run(self, rounds: int) -> dict[str, object]:
-        def measure(name: str) -> float:
+        def measure(name: str, warm: bool = True) -> float:
             if self.out:
                 shutil.rmtree(self.out, ignore_errors=True)
-            # The peer pays neither for our start-up file nor for asking the Hub.
-            theirs = {} if name == OURS else {"VGGZOO_NO_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+            # Once it has its weights, the peer pays neither for our start-up file nor for asking the Hub.
+            theirs = {"VGGZOO_NO_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"} if warm and name != OURS else {}
             return (megabytes if self.memory else milliseconds)(self.commands[name], os.environ | theirs)
 
-        measure(OURS)
+        for name in self.commands:
+            measure(name, warm=False)
         measured = [{name: measure(name) for name in self.commands} for _ in range(1 if self.memory else rounds)]
         medians = {name: statistics.median(one[name] for one in measured) for name in self.commands}
         return {"title": self.title, "target": self.target, "unit": "MB" if self.memory else "ms", "medians": medians}
