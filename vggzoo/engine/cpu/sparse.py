@@ -17,7 +17,7 @@ from vggzoo.engine.streams import Team, shares
 
 GROUP, WIDTH = (3, 128) if HAS_AVX512 else (2, 48)
 """The positions that share each weight that is loaded, and their output channels whose sums fill the registers."""
-DEPTH = 1024
+DEPTH = 256
 """Input channels in a block of weights, which stays in the cache while every group uses it."""
 _MOST_POSITIONS = 256 * GROUP  # so that a panel's sums stay in the cache too
 _ROW_LEAD, _LIST_LEAD = 12, 128  # how many steps early the weights, and the list of steps itself, are asked for
@@ -155,8 +155,9 @@ def _add_rows(
 
     def advance(step: Integer, totals: list[Vector]) -> list[Vector]:
         lists = offsets + (step + _LIST_LEAD) * pair * 4, values + (step + _LIST_LEAD) * GROUP * 4
-        for address in (weights + ahead + step * pace, *lists, *chain(*lines(step + _ROW_LEAD))):
-            address.prefetch()
+        (weights + ahead + step * pace).prefetch()
+        for address in chain(lists, *lines(step + _ROW_LEAD)):
+            address.prefetch(level=1)
         factors = [(values + (step * GROUP + member) * 4).load_repeated() for member in range(GROUP)]
         for line, addresses in enumerate(lines(step)):
             loaded = [address.load() for address in addresses]

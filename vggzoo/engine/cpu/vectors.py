@@ -121,10 +121,10 @@ class Integer(Value):
     def load_int32(self) -> "Integer":
         return Integer(self.builder, self.builder.sext(self.builder.load(self._pointer(_INT)), self.raw.type))
 
-    def prefetch(self) -> None:
-        """Ask for this line in the second-level cache. No address, however wrong, can fault."""
-        read, second_level, data = _INT(0), _INT(2), _INT(1)
-        self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(_BYTES.pointee), read, second_level, data)
+    def prefetch(self, level: int = 2) -> None:
+        """Ask for this line in that level of the cache. No address, however wrong, can fault."""
+        read, locality, data = _INT(0), _INT(4 - level), _INT(1)
+        self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(_BYTES.pointee), read, locality, data)
 
     def accumulate(
         self, start: Sequence[Vector], advance: Callable[["Integer", list[Vector]], Sequence[Vector]]
