@@ -59,6 +59,7 @@ def predict(
     show = _print_json if as_json else _csv_printer(score) if as_csv else _text_printer(score)
     unread = 0
     with counting("Classifying", wanted=len(files) > 1 and not sys.stdout.isatty()) as progress:
+        progress(0, len(files))
         for done, (file, result) in enumerate(zip(files, results, strict=True), start=1):
             if not isinstance(result, UnreadableImage):
                 best = (-result).argsort(kind="stable")[:top]
