@@ -151,6 +151,14 @@ def test_no_change_of_settings_reuses_a_row(extract, photos, out, tmp_path, monk
     assert run(*change if isinstance(change, list) else (), seed=int(change == "weights")) == 18
 
 
+@pytest.mark.parametrize(("precision", "computed"), [("auto", 18), ("fp32", 0)])
+def test_other_rules_for_drafts_spare_runs_that_take_none(extract, photos, out, monkeypatch, precision, computed):
+    extract(photos, "--precision", precision)
+    monkeypatch.setattr("vggzoo.engine.net.DRAFT_RULES", -1)
+    extract(photos, "--precision", precision)
+    assert results(out)["computed"] == computed
+
+
 def test_a_killed_run_resumes_and_two_ranks_equal_one(vggzoo_cli, narrow_model, tmp_path):
     photos = class_folders(tmp_path / "photos", {"red": 70, "green": 71})
     (photos / "red/broken.png").write_text("no")

@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tests.data.pictures import RED_FOR_BLUE, SRGB, STORE, difference, exif, save, scene
 from vggzoo.data.images import UnreadableImage, read_image, read_scaled, scaled_size
@@ -70,6 +70,24 @@ def test_a_photo_tagged_srgb_equals_an_untagged_one(tmp_path, draft):
     plain = save(tmp_path / "plain.jpg", scene(905, 713))
     tagged = save(tmp_path / "tagged.jpg", scene(905, 713), icc_profile=SRGB)
     assert difference(read_scaled(tagged, [32], draft=draft), read_scaled(plain, [32], draft=draft)) == 0
+
+
+def page(ink, paper):
+    """Lines of print that stop short of the right edge, so that it keeps its contrast however far it shrinks."""
+    image = Image.new("RGB", (1024, 768), paper)
+    for top in range(0, 768, 24):
+        ImageDraw.Draw(image).text((0, top), f"{top} boxes of mixed widths " * 2, ink, font_size=24, stroke_width=1)
+    return image
+
+
+@pytest.mark.parametrize(
+    ("ink", "paper", "drafted"),
+    [("black", "white", True), ("#903030", "#d0d0d0", True), ("red", "white", False), ("#777", "#888", False)],
+)
+def test_flat_pictures_and_vivid_print_are_decoded_in_full(tmp_path, ink, paper, drafted):
+    path = save(tmp_path / "a.jpg", page(ink, paper), quality=92)
+    for scaled, full in zip(read_scaled(path, [64, 32], draft=True), read_scaled(path, [64, 32]), strict=True):
+        assert (difference(scaled, full) > 0) == drafted
 
 
 def test_a_callers_jpeg_is_not_drafted(tmp_path):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from vggzoo.data import limits
-from vggzoo.data.decoding import Decoded, Picture, Source, UnreadableImage, opened
+from vggzoo.data import drafts, limits
+from vggzoo.data.decoding import Decoded, Source, UnreadableImage, opened
 from vggzoo.data.orientation import Orientation
 from vggzoo.errors import SettingError
 
@@ -23,9 +23,8 @@ __all__ = [
 ]
 
 DECODING_RULES = 2
-"""Caches key on this. Raise it whenever the same file and arguments would give other pixels."""
+"""Caches key on this. Raise it whenever a full decode of the same file would give other pixels."""
 
-_DRAFT_MARGIN = 5.5  # a draft keeps this many times the short side asked for; docs/data.md has the measurement
 _FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
 
 
@@ -67,30 +66,27 @@ def read_scaled(
 ) -> list[np.ndarray]:
     """The picture resized with antialiasing to each short side, as uint8 (height, width, 3).
 
-    `draft` allows a large JPEG to be decoded at a fraction of its size. Either way, no result depends on the other
-    short sides.
+    `draft` allows a large JPEG to be decoded at a fraction of its size, where that is faithful to it. Either way, no
+    result depends on the other short sides.
     """
     check_scales(short_sides, interpolation)
     resampling = _FILTERS[interpolation]
     with opened(source) as picture:
         for side in short_sides:
             limits.check_rescaled(scaled_size(picture.size, side))
-        reductions = {side: _reduction(picture, side) if draft else 1 for side in short_sides}
+        reductions = {side: drafts.reduction_for(picture, side) if draft else 1 for side in short_sides}
         scaled: dict[int, Image.Image] = {}
-        for reduction in set(reductions.values()):
-            sides = [side for side in reductions if reductions[side] == reduction]
-            scaled |= _resized(picture.decode(as_stored=as_stored, reduction=reduction), sides, resampling)
+        for reduction in drafts.REDUCTIONS:  # the full decode comes last, and takes what the drafts have left
+            if sides := [side for side in reductions if side not in scaled and reduction in (reductions[side], 1)]:
+                scaled |= _resized(picture.decode(as_stored=as_stored, reduction=reduction), sides, resampling)
         return [np.array(scaled[side]) for side in short_sides]
 
 
-def _reduction(picture: Picture, short_side: int) -> int:
-    spare = min(picture.size) / (short_side * _DRAFT_MARGIN) if picture.is_reducible else 1
-    return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
-
-
 def _resized(decoded: Decoded, short_sides: list[int], resampling: Image.Resampling) -> dict[int, Image.Image]:
+    """Without the sides at which a draft will not do."""
     image, size, box = decoded
-    return {side: image.resize(scaled_size(size, side), resampling, box) for side in short_sides}
+    scaled = {side: image.resize(scaled_size(size, side), resampling, box) for side in short_sides}
+    return {side: one for side, one in scaled.items() if image.size == size or drafts.is_faithful(decoded, one)}
 
 
 def check_scales(short_sides: Sequence[int], interpolation: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vggzoo.data.drafts import DRAFT_RULES
 from vggzoo.data.images import DECODING_RULES, Source, check_scales, read_image, read_scaled
 from vggzoo.engine.engine import kernel_precision
 from vggzoo.engine.prepared import Prepared, prepare
@@ -39,7 +40,7 @@ class Net:
             "layer": self.engine.layer,
             "precision": self.engine.precision,
             "device": self.engine.device,
-            "decoding": {"rules": DECODING_RULES, "as_stored": self.as_stored, "draft": self._draft},
+            "decoding": {"rules": DECODING_RULES, "as_stored": self.as_stored, "draft": self._draft and DRAFT_RULES},
             "ceil_pooling": self.engine.ceil_pooling,
             "preprocessing": {key: self._data_config[key] for key in ("mean", "std", "interpolation")},
             "fixed_transform": self._data_config if self.fixed_size else None,

@@ -1,0 +1,38 @@
+"""When a large JPEG may be decoded at a fraction of its size. docs/data.md has the measurements behind the numbers."""
+
+import numpy as np
+from PIL import Image, ImageStat
+
+from vggzoo.data.decoding import Decoded, Picture
+
+DRAFT_RULES = 2
+"""Caches key on this where drafts are allowed. Raise it whenever other pictures would be drafted, or differently."""
+REDUCTIONS = 8, 4, 2, 1
+
+_MARGIN = 5.5  # a draft keeps this many times the short side asked for
+_LEAST_CONTRAST = 16  # levels of standard deviation, in the channel that has the most
+_COLOUR_EDGE = 32  # levels by which a pixel's channels disagree on how far it is from its surroundings
+_MOST_CLIPPED_EDGES = 0.01
+
+
+def reduction_for(picture: Picture, short_side: int) -> int:
+    spare = min(picture.size) / (short_side * _MARGIN) if picture.is_reducible else 1
+    return next((factor for factor in REDUCTIONS if factor <= spare), 1)
+
+
+def is_faithful(draft: Decoded, scaled: Image.Image) -> bool:
+    """Whether a net will see in `scaled`, which was resized from `draft`, what it would see after a full decode.
+
+    It will not if the picture is so flat that rounding is most of its texture. Nor will it if many pixels are clipped
+    at edges of vivid colour, as in coloured print: a draft averages them first and clips them afterwards.
+    """
+    if max(ImageStat.Stat(scaled).stddev) < _LEAST_CONTRAST:
+        return False
+    samples, means = _planes(draft.image.resize(scaled.size, Image.Resampling.NEAREST, draft.box)), _planes(scaled)
+    clipped = (samples.min(axis=0) == 0) | (samples.max(axis=0) == 255)
+    on_edges = np.ptp(samples - means, axis=0) > _COLOUR_EDGE
+    return bool(np.mean(clipped & on_edges) <= _MOST_CLIPPED_EDGES)
+
+
+def _planes(image: Image.Image) -> np.ndarray:
+    return np.stack([np.asarray(channel) for channel in image.split()], dtype=np.int16)
