@@ -90,6 +90,11 @@ def test_flat_pictures_and_vivid_print_are_decoded_in_full(tmp_path, ink, paper,
         assert (difference(scaled, full) > 0) == drafted
 
 
+def test_a_clear_sky_is_decoded_in_full_however_wide_its_range(tmp_path):
+    path = save(tmp_path / "a.jpg", Image.linear_gradient("L").resize((1024, 768)))
+    assert difference(read_scaled(path, [128], draft=True), read_scaled(path, [128])) == 0
+
+
 def test_a_callers_jpeg_is_not_drafted(tmp_path):
     with Image.open(save(tmp_path / "a.jpg", scene(905, 713))) as mine:
         read_scaled(mine, [16], draft=True)

@@ -1,7 +1,7 @@
 """When a large JPEG may be decoded at a fraction of its size. docs/data.md has the measurements behind the numbers."""
 
 import numpy as np
-from PIL import Image, ImageStat
+from PIL import Image
 
 from vggzoo.data.decoding import Decoded, Picture
 
@@ -10,7 +10,7 @@ DRAFT_RULES = 2
 REDUCTIONS = 8, 4, 2, 1
 
 _MARGIN = 5.5  # a draft keeps this many times the short side asked for
-_LEAST_CONTRAST = 16  # levels of standard deviation, in the channel that has the most
+_LEAST_TEXTURE = 2  # levels between neighbouring pixels, on average
 _COLOUR_EDGE = 32  # levels by which a pixel's channels disagree on how far it is from its surroundings
 _MOST_CLIPPED_EDGES = 0.01
 
@@ -23,15 +23,14 @@ def reduction_for(picture: Picture, short_side: int) -> int:
 def is_faithful(draft: Decoded, scaled: Image.Image) -> bool:
     """Whether a net will see in `scaled`, which was resized from `draft`, what it would see after a full decode.
 
-    It will not if the picture is so flat that rounding is most of its texture. Nor will it if many pixels are clipped
+    It will not if the picture is so smooth that rounding is most of its texture. Nor will it if many pixels are clipped
     at edges of vivid colour, as in coloured print: a draft averages them first and clips them afterwards.
     """
-    if max(ImageStat.Stat(scaled).stddev) < _LEAST_CONTRAST:
-        return False
     samples, means = _planes(draft.image.resize(scaled.size, Image.Resampling.NEAREST, draft.box)), _planes(scaled)
     clipped = (samples.min(axis=0) == 0) | (samples.max(axis=0) == 255)
     on_edges = np.ptp(samples - means, axis=0) > _COLOUR_EDGE
-    return bool(np.mean(clipped & on_edges) <= _MOST_CLIPPED_EDGES)
+    texture = sum(np.abs(np.diff(means, axis=axis)).sum() for axis in (1, 2)) / (2 * means.size)
+    return bool(texture >= _LEAST_TEXTURE and np.mean(clipped & on_edges) <= _MOST_CLIPPED_EDGES)
 
 
 def _planes(image: Image.Image) -> np.ndarray:
