@@ -73,7 +73,6 @@ def test_a_photo_tagged_srgb_equals_an_untagged_one(tmp_path, draft):
 
 
 def page(ink, paper):
-    """Lines of print that stop short of the right edge, so that it keeps its contrast however far it shrinks."""
     image = Image.new("RGB", (1024, 768), paper)
     for top in range(0, 768, 24):
         ImageDraw.Draw(image).text((0, top), f"{top} boxes of mixed widths " * 2, ink, font_size=24, stroke_width=1)
@@ -84,7 +83,7 @@ def page(ink, paper):
     ("ink", "paper", "drafted"),
     [("black", "white", True), ("#903030", "#d0d0d0", True), ("red", "white", False), ("#777", "#888", False)],
 )
-def test_flat_pictures_and_vivid_print_are_decoded_in_full(tmp_path, ink, paper, drafted):
+def test_faint_and_vivid_print_are_decoded_in_full(tmp_path, ink, paper, drafted):
     path = save(tmp_path / "a.jpg", page(ink, paper), quality=92)
     for scaled, full in zip(read_scaled(path, [64, 32], draft=True), read_scaled(path, [64, 32]), strict=True):
         assert (difference(scaled, full) > 0) == drafted

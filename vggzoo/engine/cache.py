@@ -26,7 +26,7 @@ from vggzoo.errors import RunError
 from vggzoo.files import exclusive, replacing
 from vggzoo.machine import cache_folder
 from vggzoo.registry import load_model, zoo
-from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, fetch_weights, in_cache
+from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, fetch_weights, in_cache, local_folder
 
 MOST_BYTES = 4 * 10**9
 """Beyond this, the entries that have gone unused the longest are deleted."""
@@ -51,10 +51,10 @@ def prepare_for_kernels(name: str, layer: str | None, precision: str) -> Prepare
 
 def _entry(name: str, layer: str, precision: str | None) -> Path | None:
     """None for the models that only timm or the Hub can tell us about."""
-    cache, folder = cache_folder(), Path(os.path.expanduser(name.removeprefix("local-dir:")))  # noqa: PTH111
+    cache = cache_folder()
     if not (cache and layer.isidentifier()):
         return None
-    if name and os.path.isfile(folder / CONFIG):  # noqa: PTH113 (pathlib raises for some names)
+    if folder := local_folder(name):
         source, weights = f"folder-{_digest(folder.absolute())}", None
         files = [folder / file for file in (CONFIG, *WEIGHT_FILES)]
     elif weights := zoo().weights.get(name) or next(iter(zoo().weights_of(name)), None):
@@ -69,7 +69,7 @@ def _entry(name: str, layer: str, precision: str | None) -> Path | None:
 
 def _state(file: Path) -> object:
     """Changes whenever the file does. The Hub's are named for their content. A copy may keep its source's mtime."""
-    with suppress(OSError):
+    with suppress(OSError, ValueError):  # the second for a name that no file can have
         status, real = file.stat(), file.resolve()
         from_hub = in_cache(file) and real.parent.name == "blobs"
         return real, status.st_size, from_hub or (status.st_mtime_ns, status.st_ctime_ns)

@@ -64,6 +64,7 @@ class Stretch:
 
 
 Step = Convolution | Stretch | nn.Module
+_Pooling = nn.MaxPool2d | nn.AvgPool2d
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
 
 
 def pools(step: Step) -> bool:
-    return isinstance(step, nn.MaxPool2d | nn.AvgPool2d) or (isinstance(step, Convolution) and step.pool)
+    return isinstance(step, _Pooling) or (isinstance(step, Convolution) and step.pool)
 
 
 def stride(steps: Iterable[Step]) -> int:
@@ -111,7 +112,7 @@ def length_after(step: Step, length: int) -> int:
     """What a step makes of a map's height or width."""
     if isinstance(step, Convolution):
         return (length + 2 * step.padding - step.side + 1) >> step.pool
-    if isinstance(step, nn.MaxPool2d):
+    if isinstance(step, _Pooling):
         return (length + step.ceil_mode) // 2
     if isinstance(step, Stretch):
         return step.side if step.shrink else max(length, step.side)

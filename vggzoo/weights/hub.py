@@ -1,5 +1,6 @@
-"""Files from the Hugging Face Hub, or from its cache when the Hub cannot be reached."""
+"""Files from the Hugging Face Hub, from its cache when the Hub cannot be reached, or in a folder laid out alike."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,13 @@ from vggzoo.errors import SettingError, WeightsError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "pytorch_model.bin")
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder that a model's name stands for: any after `local-dir:`, or else one that holds a config."""
+    # Where a name is no valid path, os.path answers and pathlib raises.
+    path = Path(os.path.expanduser(name.removeprefix("local-dir:")))  # noqa: PTH111
+    return path if name.startswith("local-dir:") or (name and os.path.isfile(path / CONFIG)) else None  # noqa: PTH113
 
 
 def fetch_weights(hub: str, filename: str | None = None, cache_dir: str | Path | None = None) -> Path:

@@ -1,9 +1,9 @@
 """Any timm model from a name, a folder or the Hub, with a short message for whatever goes wrong."""
 
-# ruff: noqa: PTH111, PTH112, PTH113 (where a name is no valid path, os.path answers and pathlib raises)
+# ruff: noqa: PTH112, PTH113 (where a name is no valid path, os.path answers and pathlib raises)
 
 from collections.abc import Iterable
-from os.path import expanduser, isdir, isfile
+from os.path import isdir, isfile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from vggzoo.errors import SettingError, VggzooError, WeightsError, did_you_mean
 from vggzoo.weights.folder import read_config, weights_in
-from vggzoo.weights.hub import CONFIG, fetch, fetch_weights, first_line
+from vggzoo.weights.hub import CONFIG, fetch, fetch_weights, first_line, local_folder
 
 
 def folder_of(name: str | Path, *, weights: bool = True) -> Path | None:
@@ -27,12 +27,8 @@ def folder_of(name: str | Path, *, weights: bool = True) -> Path | None:
             read_config(snapshot)  # refuse a stranger's model before its large download
             fetch_weights(f"{hub.partition('@')[0]}@{snapshot.name}")  # the same commit as the config
         return snapshot
-    path = Path(expanduser(name.removeprefix("local-dir:")))
-    if name.startswith("local-dir:"):
-        return path
-    if not (name and isfile(path / CONFIG)):
-        return None
-    if name in timm.list_models() or name in timm.list_pretrained():
+    path = local_folder(name)
+    if path and (name in timm.list_models() or name in timm.list_pretrained()):
         raise SettingError(f'"{name}" is both a model and a folder here. Write ./{name}, or rename the folder.')
     return path
 
