@@ -1,4 +1,4 @@
-"""When a large JPEG may be decoded at a fraction of its size. docs/data.md has the measurements behind the numbers."""
+"""When a large JPEG may be decoded at a fraction of its size. docs/pictures.md has the measurements."""
 
 import numpy as np
 from PIL import Image
