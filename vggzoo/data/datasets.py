@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from vggzoo.data.boxes import NoBoxes
+from vggzoo.data.columns import NO_OPTIONS, ListOptions
 from vggzoo.data.folders import read_folder
 from vggzoo.data.ilsvrc import read_ilsvrc
 from vggzoo.data.lists import read_list
@@ -13,13 +14,17 @@ from vggzoo.data.voc import read_voc
 from vggzoo.data.walk import pictures_by_folder
 from vggzoo.errors import DataError
 
-__all__ = ["Box", "Dataset", "NoBoxes", "Sample", "Split", "find_images", "open_dataset"]
+__all__ = ["Box", "Dataset", "ListOptions", "NoBoxes", "Sample", "Split", "find_images", "open_dataset"]
 
 _LIST_SUFFIXES = (".csv", ".tsv")
 
 
 def open_dataset(
-    path: str | os.PathLike[str], *, splits: Collection[Split | None] | None = None, boxes: bool = False
+    path: str | os.PathLike[str],
+    *,
+    splits: Collection[Split | None] | None = None,
+    boxes: bool = False,
+    options: ListOptions = NO_OPTIONS,
 ) -> Dataset:
     """Class folders with or without split folders above them, a flat folder, a CSV list, or ILSVRC.
 
@@ -52,7 +57,7 @@ def _has_boxes(dataset: Dataset) -> bool:
     return any(sample.box for sample in dataset.samples)
 
 
-def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+def find_images(paths: Iterable[str | os.PathLike[str]], options: ListOptions = NO_OPTIONS) -> list[Path]:
     """The pictures in files, folders of any shape and CSV lists: each once, in the order of `paths`."""
     found: list[Path] = []
     for path in map(_existing, paths):

@@ -50,7 +50,7 @@ def read_list(path: Path) -> Dataset:
     if not samples:
         raise DataError(f"{path} lists no pictures. Add a row for each below the header.")
     as_stored = are_synsets(samples) and not any(sample.box for sample in samples)  # a list's boxes are upright
-    return Dataset(root, tuple(samples), as_stored)
+    return Dataset(root, tuple(samples), as_stored, source=path)
 
 
 def _locate(root: Path, written: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -37,6 +37,18 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(f'"{name}"' for name in names[:most]) + more
+
+
+def describe_classes(classes: Sequence[str]) -> str:
+    """Such as `3 classes: "ant", "crab", "lotus"`."""
+    if not classes:
+        return "no classes"
+    return f"{len(classes):,} class{'es' * (len(classes) > 1)}: {first_few(classes)}"
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
     path: str
@@ -60,6 +72,10 @@ class Dataset:
     samples: tuple[Sample, ...]
     as_stored: bool = False
     """Whether to ignore EXIF rotation and colour profiles, as published figures on ILSVRC's synsets do."""
+    remarks: tuple[str, ...] = ()
+    """Lines for a command to print: which columns were used, and what was left out."""
+    source: Path | None = None
+    """The list that was read."""
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
