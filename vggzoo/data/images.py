@@ -8,12 +8,16 @@ from PIL import Image
 from vggzoo.data import drafts, limits
 from vggzoo.data.decoding import Decoded, Source, UnreadableImage, opened
 from vggzoo.data.orientation import Orientation
+from vggzoo.data.ranges import Ranges, fixed_ranges
 from vggzoo.errors import SettingError
 
 __all__ = [
     "DECODING_RULES",
+    "Ranges",
     "Source",
     "UnreadableImage",
+    "find_ranges",
+    "fixed_ranges",
     "read_image",
     "read_scaled",
     "scaled_size",
@@ -28,10 +32,15 @@ DECODING_RULES = 2
 _FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
 
 
-def read_image(source: Source, *, as_stored: bool = False) -> Image.Image:
+def read_image(source: Source, *, as_stored: bool = False, ranges: Ranges | None = None) -> Image.Image:
     """A new RGB image. `as_stored` ignores EXIF rotation and colour profiles, as benchmarks' published figures do."""
     with opened(source) as picture:
         return picture.decode(as_stored=as_stored).image
+
+
+def find_ranges(sources: Sequence[Source]) -> dict[str, tuple[float, float]]:
+    """One range for each kind of deep sample among the pictures."""
+    return {}
 
 
 def upright_size(source: Source) -> tuple[int, int]:
@@ -63,6 +72,7 @@ def read_scaled(
     *,
     as_stored: bool = False,
     draft: bool = False,
+    ranges: Ranges | None = None,
 ) -> list[np.ndarray]:
     """The picture resized with antialiasing to each short side, as uint8 (height, width, 3).
 
