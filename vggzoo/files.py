@@ -1,6 +1,7 @@
 """Writing into a run's folder so that a kill, a full disk or a second process loses nothing."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,12 +10,21 @@ from filelock import FileLock, Timeout
 
 from vggzoo.errors import RunError
 
+_SCRATCH = ".vggzoo-tmp"
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It takes the place of `path` in one step, and only if the writing succeeds."""
-    draft = path.with_name(f".{path.stem}.partial{path.suffix}")
+    """Yield a path to write to. It takes the place of `path` in one step, and only if the writing succeeds.
+
+    It lies in a hidden folder, along with any temporary file that a library makes beside it. If a kill leaves that
+    folder behind, the next `replacing` of `path` removes it, and so does the next `exclusive`.
+    """
+    scratch = path.with_name(f".{path.name}{_SCRATCH}")
+    draft = scratch / path.name
+    shutil.rmtree(scratch, ignore_errors=True)
     try:
+        scratch.mkdir(exist_ok=True)
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file)
@@ -22,7 +32,7 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror or error}. What was there is unchanged.") from error
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -42,6 +52,8 @@ def exclusive(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise RunError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
     try:
+        for scratch in folder.glob(f".*{_SCRATCH}"):
+            shutil.rmtree(scratch, ignore_errors=True)
         yield
     finally:
         lock.release()

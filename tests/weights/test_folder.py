@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from vggzoo.errors import RunError, SettingError, WeightsError
 from vggzoo.registry import load_model
-from vggzoo.weights import folder
+from vggzoo.weights import tensors
 from vggzoo.weights.folder import read_config, save_folder, short_side_of
 from vggzoo.weights.record import crop_share
 
@@ -36,6 +36,15 @@ def test_saving_a_loaded_model_keeps_what_its_folder_said(tmp_path):
     assert read_config(tmp_path / "a") == read_config(tmp_path / "b")
 
 
+def test_how_pictures_were_read_stays_with_the_model(tmp_path, narrow_model):
+    assert "reading" not in load_model(narrow_model).pretrained_cfg
+    reading = {"as_stored": True, "range": [0, 4095]}
+    save_folder(load_model(narrow_model), tmp_path / "a", **WHOSE, reading=reading)
+    save_folder(load_model(tmp_path / "a"), tmp_path / "b", **WHOSE)
+    assert read_config(tmp_path / "b")["vggzoo"]["reading"] == reading
+    assert load_model(tmp_path / "b").pretrained_cfg["reading"] == reading
+
+
 def test_new_classes_lose_the_old_names(tmp_path):
     save_folder(seeded("vgg_narrow_a", num_classes=2), tmp_path, **WHOSE, class_names=["a", "b"])
     assert "label_names" not in load_model(tmp_path, num_classes=3).pretrained_cfg
@@ -49,13 +58,13 @@ def test_timm_resizes_to_exactly_the_short_side():
 
 
 def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
-    def full_disk(tensors, path, metadata):
+    def full_disk(state, path, metadata):
         path.write_bytes(b"half")
         raise SafetensorError("No space left on device")
 
     save_folder(seeded("vgg_narrow_a"), tmp_path, **WHOSE)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(folder, "save_file", full_disk)
+    monkeypatch.setattr(tensors, "save_file", full_disk)
     with pytest.raises(RunError, match="No space left"):
         save_folder(seeded("vgg_narrow_d"), tmp_path, **WHOSE)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -6,16 +6,15 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from vggzoo.errors import RunError
-from vggzoo.files import replacing, write_text
+from vggzoo.files import write_text
 from vggzoo.training.colours import Colours, measure_colours
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.weights.hub import CONFIG, WEIGHTS
+from vggzoo.weights.tensors import load_tensors, save_tensors
 
 FORMAT = 1
 Record = dict[str, Any]
@@ -83,21 +82,15 @@ class RunFolder:
 
     def save_checkpoint(self, stage: Stage, tensors: dict[str, Tensor], position: Record) -> None:
         facts = {"format": str(FORMAT), "stage": stage.name, "position": json.dumps(position)}
-        with replacing(self.checkpoint) as draft:
-            try:
-                save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft, facts)
-            except SafetensorError as error:
-                raise OSError(str(error)) from error
+        save_tensors(self.checkpoint, tensors, facts)
 
     def load_checkpoint(self, stage: Stage) -> tuple[dict[str, Tensor], Record] | None:
         if not self.checkpoint.is_file():
             return None
         try:
-            with safe_open(self.checkpoint, "pt") as file:
-                if file.metadata()["stage"] != stage.name:
-                    return None
-                return {name: file.get_tensor(name) for name in file.keys()}, json.loads(file.metadata()["position"])  # noqa: SIM118
-        except (OSError, SafetensorError, LookupError, TypeError) as error:
+            tensors, facts = load_tensors(self.checkpoint)
+            return (tensors, json.loads(facts["position"])) if facts["stage"] == stage.name else None
+        except (OSError, ValueError, LookupError) as error:
             raise RunError(f"{self.checkpoint} is damaged ({error}). Delete it to begin the stage again.") from error
 
     def records(self) -> list[Record]:

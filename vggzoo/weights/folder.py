@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from timm.models import get_model_args, is_model
 from torch import nn
 
@@ -15,6 +14,7 @@ from vggzoo.errors import RunError, SettingError, WeightsError
 from vggzoo.files import replacing
 from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, WEIGHTS, damaged
 from vggzoo.weights.record import crop_share
+from vggzoo.weights.tensors import save_tensors
 
 FORMAT = 1
 
@@ -51,10 +51,12 @@ def save_folder(
     short_side: int | None = None,
     recipe: Mapping[str, Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
+    reading: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a model that timm made as `config.json` and `model.safetensors`, leaving the folder's other files alone.
 
-    The net's input is (RGB in 0–1 minus `mean`) / `std`. Class names and preprocessing default to the model's own.
+    The net's input is (RGB in 0–1 minus `mean`) / `std`. `reading` says how its training pictures were read from their
+    files. Class names, preprocessing and `reading` default to the model's own.
     """
     given = {
         "description": origin,
@@ -64,20 +66,21 @@ def save_folder(
         "interpolation": interpolation,
     }
     config = _timm_config(model, class_names, short_side, {key: value for key, value in given.items() if value})
+    own: Any = model.pretrained_cfg
+    reading = own.get("reading") if reading is None else reading
+    config["vggzoo"] = {"format": FORMAT} | ({"reading": dict(reading)} if reading else {})
     # Two files cannot be replaced in one step. This stamp, in both, shows a pair that a kill has split.
     stamp = sha256(json.dumps(config).encode()).hexdigest()[:16]
-    config["vggzoo"] = {"format": FORMAT, "stamp": stamp, "recipe": dict(recipe or {}), "metrics": dict(metrics or {})}
-    tensors = {key: tensor.cpu().contiguous() for key, tensor in model.state_dict().items()}
+    config["vggzoo"] |= {"stamp": stamp, "recipe": dict(recipe or {}), "metrics": dict(metrics or {})}
 
     folder = Path(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / CONFIG) as config_draft, replacing(folder / WEIGHTS) as weights_draft:
-            config_draft.write_text(json.dumps(config, indent=2, default=str) + "\n", encoding="utf-8")
-            save_file(tensors, weights_draft, metadata={"stamp": stamp})
-            weights_draft.chmod(config_draft.stat().st_mode)  # safetensors would let only the owner read it
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write to {folder}: {error}. What was there is unchanged.") from error
+    except OSError as error:
+        raise RunError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+    with replacing(folder / CONFIG) as draft:
+        draft.write_text(json.dumps(config, indent=2, default=str) + "\n", encoding="utf-8")
+        save_tensors(folder / WEIGHTS, model.state_dict(), {"stamp": stamp})
 
 
 def _timm_config(

@@ -13,7 +13,8 @@ from torch import nn
 
 from vggzoo.errors import SettingError, VggzooError, WeightsError, did_you_mean
 from vggzoo.weights.folder import read_config, weights_in
-from vggzoo.weights.hub import CONFIG, fetch, fetch_weights, first_line, local_folder
+from vggzoo.weights.hub import CONFIG, WEIGHTS, fetch, fetch_weights, first_line, local_folder
+from vggzoo.weights.state import read_state
 
 
 def folder_of(name: str | Path, *, weights: bool = True) -> Path | None:
@@ -36,11 +37,12 @@ def folder_of(name: str | Path, *, weights: bool = True) -> Path | None:
 def load(name: str | Path, ours: Iterable[str], pretrained: bool, **options: Any) -> nn.Module:
     """`registry.load_model`. `ours` are the plugins' nets, which check their own weights."""
     if folder := folder_of(name, weights=pretrained):
-        architecture, identifier = read_config(folder)["architecture"], f"local-dir:{folder}"
-        if pretrained:
-            weights_in(folder)
+        config, identifier = read_config(folder), f"local-dir:{folder}"
+        architecture, reading = config["architecture"], config.get("vggzoo", {}).get("reading")
+        if pretrained and (file := weights_in(folder)).name == WEIGHTS and architecture not in ours:
+            read_state(file)  # timm will not look at its checksum
     else:
-        identifier = str(name)
+        identifier, reading = str(name), None
         architecture = _architecture(identifier, ours)
     # For another number of classes timm would stop checking that the weights fill the net, so that comes afterwards.
     strange = pretrained and architecture not in ours
@@ -63,6 +65,8 @@ def load(name: str | Path, ours: Iterable[str], pretrained: bool, **options: Any
         # timm also allows a dict from each output's index to its name.
         ordered = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)
         model.pretrained_cfg["label_names"] = ordered
+    if reading:
+        model.pretrained_cfg["reading"] = reading
     if not pretrained:  # random weights have no origin
         model.pretrained_cfg.pop("description", None)
         model.pretrained_cfg.pop("license", None)

@@ -3,14 +3,13 @@
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from timm.models import load_state_dict
 from torch import Tensor, nn
 
 from vggzoo.errors import WeightsError
 from vggzoo.models.vgg import WINDOW
-from vggzoo.weights.hub import damaged, in_cache
+from vggzoo.weights.hub import damaged
+from vggzoo.weights.tensors import load_tensors
 
 State = dict[str, Tensor]
 
@@ -24,10 +23,8 @@ def read_state(file: Path) -> State:
         raise WeightsError(f"There is no file {file}. Check the path.")
     if file.suffix == ".safetensors":
         try:
-            # Mapping costs neither time nor memory, but a file overwritten in place would change the running model.
-            # The Hub's cache never does that.
-            return load_file(file, backend="mmap" if in_cache(file) else "pread")
-        except (OSError, SafetensorError) as error:
+            return load_tensors(file)[0]
+        except OSError as error:
             raise damaged(file, error) from error
     try:
         state = load_state_dict(str(file), weights_only=True)
