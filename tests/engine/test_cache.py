@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 import vggzoo
 from tests import plain
 from vggzoo import Weights
+from vggzoo.data.reading import AS_SEEN
 from vggzoo.engine import cache
 from vggzoo.engine.net import Net
 from vggzoo.errors import SettingError
@@ -43,7 +44,7 @@ def offered(tmp_path, monkeypatch):
 def relu7(layer=None, name="vgg_narrow_d"):
     net = Net(str(name), layer, "cpu", "fp32")
     [[output]] = net.engine.run([PICTURE], lambda view: [view], flip=False, pooled=False)
-    return output[0], net.record()
+    return output[0], net.record(AS_SEEN)
 
 
 def test_the_second_start_reads_the_cache_and_gives_the_same(offered):

@@ -6,6 +6,7 @@ from tests import plain
 from tests.data.pictures import STORE, exif, save
 from tests.evaluation import plainly
 from tests.localisation import runs
+from vggzoo.data.reading import Reading
 from vggzoo.localisation.localiser import Localiser
 
 IMAGE = Image.fromarray(plain.noise(100, 163))
@@ -67,5 +68,5 @@ def test_a_rotated_photo_gives_the_boxes_of_the_upright_one(tmp_path):
     upright, *turned = Localiser([tmp_path], precision="fp32").rows(files)
     assert tuple(upright[:2]) == IMAGE.size
     np.testing.assert_allclose(turned, [upright] * 7, atol=1e-3)
-    [stored] = Localiser([tmp_path], as_stored=True)([tmp_path / "6.png"])
+    [stored] = Localiser([tmp_path], reading=Reading(as_stored=True))([tmp_path / "6.png"])
     assert stored.size == IMAGE.size[::-1]

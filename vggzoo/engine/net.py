@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from vggzoo.data.drafts import DRAFT_RULES
-from vggzoo.data.images import DECODING_RULES, Source, check_scales, read_image, read_scaled
+from vggzoo.data.images import DECODING_RULES, Source, check_scales, read_scaled
+from vggzoo.data.reading import Reading
 from vggzoo.engine.engine import kernel_precision
 from vggzoo.engine.prepared import Prepared, prepare
 from vggzoo.errors import SettingError
@@ -16,21 +17,24 @@ from vggzoo.registry import load_model
 
 
 class Net:
-    """`as_stored` is for benchmarks: their pictures are decoded in full, ignoring rotation and colour profiles."""
-
-    def __init__(self, name: str, layer: str | None, device: str, precision: str, as_stored: bool = False) -> None:
+    def __init__(self, name: str, layer: str | None, device: str, precision: str) -> None:
         prepared = _prepare(name, layer, device, precision)
         self.engine, self.name, self.sha256 = prepared.engine, prepared.name, prepared.sha256
         self.config, self._data_config = prepared.config, prepared.data_config
         self.short_side = prepared.short_side
-        self.as_stored, self._draft = as_stored, not (as_stored or precision == "fp32")
+        self._exact = precision == "fp32"
 
     @property
     def fixed_size(self) -> bool:
         """Whether the model takes one size only, as a ViT does. It then sees what its own timm transform makes."""
         return bool(self.config.get("fixed_input_size"))
 
-    def record(self) -> dict[str, Any]:
+    def as_trained(self, reading: Reading) -> Reading:
+        """`reading`, with the ranges of the pictures that this model was trained on, if it records them."""
+        training = self.config.get("reading")
+        return reading.with_ranges_of(Reading.from_record(training)) if training else reading
+
+    def record(self, reading: Reading) -> dict[str, Any]:
         """Everything about this net that its outputs depend on, and its weights' origin."""
         return {
             "name": self.name,
@@ -40,7 +44,7 @@ class Net:
             "layer": self.engine.layer,
             "precision": self.engine.precision,
             "device": self.engine.device,
-            "decoding": {"rules": DECODING_RULES, "as_stored": self.as_stored, "draft": self._draft and DRAFT_RULES},
+            "decoding": {"rules": DECODING_RULES, **reading.record(), "draft": self._drafts(reading) and DRAFT_RULES},
             "ceil_pooling": self.engine.ceil_pooling,
             "preprocessing": {key: self._data_config[key] for key in ("mean", "std", "interpolation")},
             "fixed_transform": self._data_config if self.fixed_size else None,
@@ -57,11 +61,16 @@ class Net:
             raise SettingError(f"{self.name} takes pictures of one size only. Leave out --scales.")
         return (self.short_side,)
 
-    def read(self, source: Source, scales: Sequence[int]) -> list[np.ndarray]:
+    def read(self, source: Source, scales: Sequence[int], reading: Reading) -> list[np.ndarray]:
         """The picture at each scale, as uint8 (height, width, 3)."""
         if self.fixed_size:
-            return [self._own_transform(read_image(source, as_stored=self.as_stored)).permute(1, 2, 0).numpy()]
-        return read_scaled(source, scales, self.config["interpolation"], as_stored=self.as_stored, draft=self._draft)
+            return [self._own_transform(reading.image(source)).permute(1, 2, 0).numpy()]
+        options: dict[str, Any] = {"as_stored": reading.as_stored, "ranges": reading.ranges}
+        return read_scaled(source, scales, self.config["interpolation"], draft=self._drafts(reading), **options)
+
+    def _drafts(self, reading: Reading) -> bool:
+        """A benchmark's pictures are decoded in full."""
+        return not (self._exact or reading.as_stored)
 
     @cached_property
     def _own_transform(self) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from vggzoo.data.images import Source, UnreadableImage
+from vggzoo.data.reading import AS_SEEN, Reading
 from vggzoo.engine.net import Net
 from vggzoo.errors import SettingError
 from vggzoo.evaluation.classes import is_regressor, labels_of, spelt_out
@@ -19,12 +20,12 @@ class Fusion:
         scales: Sequence[int] | None = None,
         device: str = "auto",
         precision: str = "auto",
-        as_stored: bool = False,
+        reading: Reading = AS_SEEN,
     ) -> None:
         if not models:
             raise SettingError("Name at least one model.")
-        self.nets = [Net(name, "fc8", device, precision, as_stored) for name in models]
-        self.views = views_of(self.nets, views, scales)
+        self.nets = [Net(name, "fc8", device, precision) for name in models]
+        self.views = views_of(self.nets, views, scales, reading)
         first, self.width = self.nets[0], self.nets[0].engine.channels
         self.labels = labels_of(first.config, self.width)
         """What a data set calls each output's class. None if the weights do not say."""

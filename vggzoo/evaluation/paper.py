@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vggzoo.engine.net import Net
-
 VALIDATION_PICTURES = 50_000
 _OXFORD = "Trained on ILSVRC-2012 by Simonyan and Zisserman"
 _LETTERS = {f"vgg_{letter.lower()}_repro": letter for letter in "ABCDE"} | {"vgg_a_lrn_repro": "A-LRN"}
@@ -72,9 +70,9 @@ def nearest_row(architectures: Sequence[str], views: str, scales: Sequence[int])
 
 
 def departures(
-    row: dict[str, Any] | None, nets: Sequence[Net], views: str, scales: Sequence[int], pictures: int
+    row: dict[str, Any] | None, weights: Sequence[dict[str, Any]], views: str, scales: Sequence[int], pictures: int
 ) -> Iterator[str]:
-    for record in (net.record() for net in nets):
+    for record in weights:
         if not str(record["origin"]).startswith(_OXFORD):
             origin = str(record["origin"] or "Their origin is unknown").removesuffix("; not the paper's weights")
             yield f"The weights of {record['name']} are not the paper's. {origin}."

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vggzoo.data.datasets import Dataset, Sample
+from vggzoo.data.reading import PixelRange, Reading
 from vggzoo.engine.ranks import is_leader, joined
 from vggzoo.errors import DataError
 from vggzoo.evaluation import paper
@@ -50,13 +51,15 @@ class Evaluation:
     precision: str = "auto"
     command: str = ""
     """How the user asked for this, for the record."""
+    pixel_range: PixelRange | None = None
 
     def run(self, progress: Progress, report: Callable[[dict[str, Any]], None]) -> None:
         """Write the folder, and hand `report` the content of `results.json` while the folder is still held."""
         with joined():
             dataset, remarks = pictures_to_score(self.data, self.split)
             samples = _each_once(dataset)
-            fusion = Fusion(self.models, self.views, self.scales, self.device, self.precision, dataset.as_stored)
+            reading = Reading.of(list(map(dataset.file, samples)), dataset.as_stored, self.pixel_range)
+            fusion = Fusion(self.models, self.views, self.scales, self.device, self.precision, reading)
             outputs = outputs_for(dataset.classes, fusion.labels, fusion.nets[0].name)
             if not is_leader():
                 for view in fusion.views:
@@ -124,13 +127,14 @@ class Evaluation:
         ]
 
         scales = list(dict.fromkeys(view.short_side for view in fusion.views))
+        weights = list({view.net: view.net.record(view.reading) for view in fusion.views}.values())
         row, remarks = None, list(_doubts(ranks, len(outputs), fusion.width))
         if is_ilsvrc(fusion.labels or ()):
             row = paper.nearest_row([net.config["architecture"] for net in fusion.nets], self.views, scales)
-            remarks += paper.departures(row, fusion.nets, self.views, scales, len(rows))
+            remarks += paper.departures(row, weights, self.views, scales, len(rows))
         return {
             "settings": {"models": [net.name for net in fusion.nets], "views": self.views, "scales": scales},
-            "weights": [net.record() for net in fusion.nets],
+            "weights": weights,
             **_errors(ranks),
             "paper": row,
             "views": views,

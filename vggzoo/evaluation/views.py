@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from vggzoo.data.images import Source, UnreadableImage
+from vggzoo.data.reading import AS_SEEN, Reading
 from vggzoo.engine.net import Net
 from vggzoo.errors import SettingError, WeightsError
 
@@ -22,6 +23,7 @@ class View:
     net: Net
     kind: str
     short_side: int
+    reading: Reading = AS_SEEN
 
     def __post_init__(self) -> None:
         side = self.net.config["input_size"][-1]
@@ -34,7 +36,7 @@ class View:
 
     def record(self) -> dict[str, Any]:
         """Everything that the probabilities depend on, apart from the picture."""
-        return {"kind": self.kind, "short_side": self.short_side, "weights": self.net.record()}
+        return {"kind": self.kind, "short_side": self.short_side, "weights": self.net.record(self.reading)}
 
     def __call__(self, sources: Sequence[Source]) -> Iterator[np.ndarray | UnreadableImage]:
         """Logits are averaged over a dense map's positions, and probabilities over the crops and the flip."""
@@ -54,7 +56,7 @@ class View:
                 raise WeightsError(f"The output of {self.net.name} is not finite: its weights are damaged.")
 
     def _cut(self, source: Source) -> list[np.ndarray]:
-        [pixels] = self.net.read(source, [self.short_side])
+        [pixels] = self.net.read(source, [self.short_side], self.reading)
         if self.kind == "dense":
             return [pixels]
         side = self.net.config["input_size"][-1]
@@ -68,12 +70,12 @@ def crop_starts(kind: str, slack: int) -> np.ndarray:
     return np.rint(shares * slack).astype(int)
 
 
-def views_of(nets: Sequence[Net], kinds: str, scales: Sequence[int] | None) -> list[View]:
+def views_of(nets: Sequence[Net], kinds: str, scales: Sequence[int] | None, reading: Reading = AS_SEEN) -> list[View]:
     """Every net with every kind and scale. The paper combines them by averaging their probabilities."""
     if kinds not in CHOICES:
         raise SettingError(f'The views must be one of {", ".join(CHOICES)}, not "{kinds}".')
     return [
-        View(net, kind, scale)
+        View(net, kind, scale, net.as_trained(reading))
         for net in nets
         for kind in kinds.split("+")
         for scale in net.scales(scales, usual=[net.short_side])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vggzoo.data.reading import Reading
 from vggzoo.errors import DataError
 from vggzoo.features import findings, scoring
 from vggzoo.features.classifier import Classifier
@@ -31,9 +32,10 @@ class Assessment:
     findings: dict[str, Any]
     remarks: list[str]
 
-    def save(self, folder: Path, settings: Settings, sha256: Sequence[str]) -> None:
+    def save(self, folder: Path, settings: Settings, sha256: Sequence[str], reading: Reading) -> None:
         write_lines(folder / PREDICTIONS, findings.predictions(self.task, self.held_out))
-        Classifier(self.weight, self.bias, self.task.classes, self.task.multi_label, settings, sha256).save(folder)
+        task = self.task
+        Classifier(self.weight, self.bias, task.classes, task.multi_label, settings, sha256, reading).save(folder)
 
 
 def assess(

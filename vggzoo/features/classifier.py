@@ -13,13 +13,15 @@ from safetensors.numpy import save
 
 from vggzoo.data.datasets import find_images, is_list, open_dataset
 from vggzoo.data.images import UnreadableImage
+from vggzoo.data.reading import PixelRange, Reading
 from vggzoo.errors import RunError, WeightsError
 from vggzoo.features.descriptor import Describer, Settings
 from vggzoo.files import replacing
 from vggzoo.runs.filling import Item
 
-FORMAT = 1
+FORMAT = 2
 FILE = "classifier.safetensors"
+_READING_OF_FORMAT_1 = {"as_stored": False, "ranges": {"uint16": (0, 65535)}}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Classifier:
     settings: Settings
     sha256: Sequence[str]
     """Of each net's weights."""
+    reading: Reading
+    """How its training pictures were read."""
 
     def items(self, paths: Sequence[Path]) -> list[Item]:
         """The pictures under `paths`. A classifier of boxes takes each box of a CSV list, and other pictures whole."""
@@ -44,14 +48,16 @@ class Classifier:
                 items += map(Item, find_images([path]))
         return list(dict.fromkeys(items))
 
-    def margins(self, items: Sequence[Item], device: str, precision: str) -> Iterator[np.ndarray | UnreadableImage]:
+    def margins(
+        self, items: Sequence[Item], device: str, precision: str, pixel_range: PixelRange | None = None
+    ) -> Iterator[np.ndarray | UnreadableImage]:
         """For each item, a number for each class that is positive if it seems to be of it. Not probabilities."""
         describer = Describer(self.settings, device, precision)
         self.check(describer)
         # Not `@`, whose threads would spin beside the engine's.
         return (
             row if isinstance(row, UnreadableImage) else np.einsum("cd,d", self.weight, row) + self.bias
-            for row in describer(items)
+            for row in describer(items, self.reading.applied_to([item.file for item in items], pixel_range))
         )
 
     def check(self, describer: Describer) -> None:
@@ -64,7 +70,12 @@ class Classifier:
                 )
 
     def save(self, folder: Path) -> None:
-        about: dict[str, Any] = {"format": FORMAT, **vars(self), "settings": vars(self.settings)}
+        about: dict[str, Any] = {
+            "format": FORMAT,
+            **vars(self),
+            "settings": vars(self.settings),
+            "reading": self.reading.record(),
+        }
         tensors = {name: np.ascontiguousarray(about.pop(name)) for name in ("weight", "bias")}
         text = json.dumps(about)
         with replacing(folder / FILE) as draft:
@@ -87,7 +98,8 @@ class Classifier:
                 raise ValueError("its checksum does not fit")
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise RunError(f"{path} is damaged ({error}). Run `vggzoo extract --svm` again.") from error
-        return cls(weight, bias, **about | {"settings": Settings(**about["settings"])})
+        reading = Reading.from_record(about.get("reading", _READING_OF_FORMAT_1))
+        return cls(weight, bias, **about | {"settings": Settings(**about["settings"]), "reading": reading})
 
 
 def _checksum(text: str, weight: np.ndarray, bias: np.ndarray) -> str:

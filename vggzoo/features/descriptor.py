@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from vggzoo.data.datasets import Box
-from vggzoo.data.images import Source, UnreadableImage, read_image
+from vggzoo.data.images import Source, UnreadableImage
+from vggzoo.data.reading import AS_SEEN, Reading
 from vggzoo.engine.net import Net
 from vggzoo.errors import SettingError, WeightsError
 from vggzoo.registry import DEFAULT_MODEL
@@ -50,11 +51,10 @@ class Describer:
         device: str = "auto",
         precision: str = "auto",
         *,
-        as_stored: bool = False,
         usual_scales: Sequence[int] = (256,),
     ) -> None:
         self.settings = settings
-        self.nets = [Net(name, settings.layer, device, precision, as_stored) for name in settings.models]
+        self.nets = [Net(name, settings.layer, device, precision) for name in settings.models]
         scaled = [net for net in self.nets if not net.fixed_size] or self.nets  # else they refuse any scales
         self._scales = {net: net.scales(settings.scales if net in scaled else None, usual_scales) for net in self.nets}
         self.scales = next((self._scales[net] for net in self.nets if not net.fixed_size), None)
@@ -65,26 +65,30 @@ class Describer:
         widths = (net.engine.channels * (len(self._scales[net]) if stacked else 1) for net in self.nets)
         return sum(widths) * (1 + self.settings.box)
 
-    def record(self) -> dict[str, Any]:
+    def record(self, reading: Reading) -> dict[str, Any]:
         """Everything that a descriptor depends on, apart from the picture."""
         settings = asdict(self.settings) | {"models": [net.name for net in self.nets], "scales": self.scales}
         if all(net.engine.layer == "relu7" for net in self.nets):
             settings["layer"] = "relu7"
-        return {"settings": settings, "weights": [net.record() for net in self.nets]}
+        return {"settings": settings, "weights": [net.record(reading) for net in self.nets]}
 
-    def __call__(self, items: Sequence[tuple[Source, Box | None]]) -> Iterator[np.ndarray | UnreadableImage]:
+    def __call__(
+        self, items: Sequence[tuple[Source, Box | None]], reading: Reading = AS_SEEN
+    ) -> Iterator[np.ndarray | UnreadableImage]:
         """For each picture and box, in order, a unit vector or the reason why there is none."""
-        streams = [net.engine.run(items, partial(self._views, net), flip=self.settings.flip) for net in self.nets]
+        streams = [
+            net.engine.run(items, partial(self._views, net, reading), flip=self.settings.flip) for net in self.nets
+        ]
         for outputs in zip(*streams, strict=True):
             try:
                 yield _unit(np.concatenate([self._combine(output) for output in outputs]))
             except UnreadableImage as error:
                 yield error
 
-    def _views(self, net: Net, item: tuple[Source, Box | None]) -> list[np.ndarray]:
+    def _views(self, net: Net, reading: Reading, item: tuple[Source, Box | None]) -> list[np.ndarray]:
         source, box = item
-        parts = [source, _cut_out(source, box, net.as_stored) if box else source][: 1 + self.settings.box]
-        return [view for part in parts for view in net.read(part, self._scales[net])]
+        parts = [source, _cut_out(source, box, reading) if box else source][: 1 + self.settings.box]
+        return [view for part in parts for view in net.read(part, self._scales[net], reading)]
 
     def _combine(self, outputs: list[np.ndarray] | UnreadableImage) -> np.ndarray:
         """From each view's (flips, channels) to one net's part of the descriptor."""
@@ -98,8 +102,8 @@ class Describer:
         return _unit(_unit(combined).ravel())
 
 
-def _cut_out(source: Source, box: Box, as_stored: bool) -> Source:
-    image = read_image(source, as_stored=as_stored)
+def _cut_out(source: Source, box: Box, reading: Reading) -> Source:
+    image = reading.image(source)
     left, top = max(0, math.floor(box[0])), max(0, math.floor(box[1]))
     right, bottom = min(image.width, math.ceil(box[2])), min(image.height, math.ceil(box[3]))
     if left >= right or top >= bottom:

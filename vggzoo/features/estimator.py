@@ -87,6 +87,7 @@ def load_classifier(run: str | os.PathLike[str], *, device: str = "auto", precis
         )
     options = {name: getattr(settings, name) for name in ("layer", "scales", "combine", "flip")}
     extractor = Extractor(settings.models, **options, device=device, precision=precision)
+    extractor.reading_ = saved.reading
     saved.check(extractor._describer())
     svm = LinearSVM()
     svm.classes_, svm.multi_label_ = np.array(saved.classes), saved.multi_label

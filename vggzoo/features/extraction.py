@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vggzoo.data.datasets import open_dataset
+from vggzoo.data.reading import BENCHMARKS, PixelRange, Reading, are_named_as
 from vggzoo.engine.ranks import is_leader, joined
 from vggzoo.errors import DataError
 from vggzoo.features import assessment
@@ -33,6 +35,7 @@ class Extraction:
     precision: str = "auto"
     command: str = ""
     """How the user asked for this, for the record."""
+    pixel_range: PixelRange | None = None
 
     def run(self, progress: Progress, note: Callable[[str], None], report: Callable[[dict[str, Any]], None]) -> None:
         """Write the folder, and hand `report` the content of `results.json` while the folder is still held."""
@@ -40,12 +43,12 @@ class Extraction:
             # Whatever can be wrong with the request is found before the long part.
             task = self._task()
             draws = self._draws(task)
-            describer = self._describer(task)
+            describer, reading = self._describer(), self._reading(task)
             if not is_leader():
-                assist(describer.record(), describer)
+                assist(describer.record(reading), partial(describer, reading=reading))
                 return
             with claimed(self.out, "extract"):
-                report(self._write(task, draws, describer, progress, note))
+                report(self._write(task, draws, describer, reading, progress, note))
 
     def _task(self) -> Task:
         if self.protocol:
@@ -64,20 +67,40 @@ class Extraction:
             return drawn(task, *self.protocol.draw, np.random.default_rng(self.seed))
         return None
 
-    def _describer(self, task: Task) -> Describer:
+    def _reading(self, task: Task) -> Reading:
+        files = [task.root / row.path for row in task.rows]
+        return Reading.of(files, are_named_as(BENCHMARKS, files) if self.protocol else task.as_stored, self.pixel_range)
+
+    def _describer(self) -> Describer:
         if not self.protocol:
-            return Describer(self.settings, self.device, self.precision, as_stored=task.as_stored)
-        return Describer(self.settings, self.device, self.precision, as_stored=True, usual_scales=self.protocol.scales)
+            return Describer(self.settings, self.device, self.precision)
+        return Describer(self.settings, self.device, self.precision, usual_scales=self.protocol.scales)
 
     def _write(
-        self, task: Task, draws: Scheme | None, describer: Describer, progress: Progress, note: Callable[[str], None]
+        self,
+        task: Task,
+        draws: Scheme | None,
+        describer: Describer,
+        reading: Reading,
+        progress: Progress,
+        note: Callable[[str], None],
     ) -> dict[str, Any]:
         features, index = self.out / "features.npy", self.out / "index.jsonl"
         findings = [self.out / name for name in ("results.json", assessment.PREDICTIONS, "report.html")]
         items = [Item(task.root / row.path, row.box if self.settings.box else None) for row in task.rows]
-        strict, terms = self.strict or bool(self.protocol), describer.record()
-        filled = fill(features, describer.width, terms, describer, items, strict, progress, None, [index, *findings])
-        results = self._results(task, describer, filled)
+        strict, terms = self.strict or bool(self.protocol), describer.record(reading)
+        filled = fill(
+            features,
+            describer.width,
+            terms,
+            partial(describer, reading=reading),
+            items,
+            strict,
+            progress,
+            None,
+            [index, *findings],
+        )
+        results = self._results(task, describer, terms, filled)
         for skipped in results["skipped"]:
             note(f"Skipped {skipped['path']}: {skipped['reason']}.")
 
@@ -100,12 +123,11 @@ class Extraction:
         rows, eleven_points = np.load(features, mmap_mode="r"), bool(self.protocol and self.protocol.eleven_points)
         outcome = assessment.assess(task, rows, filled.contents, groups, draws, eleven_points, self.seed)
         settings = replace(self.settings, models=terms["settings"]["models"], scales=describer.scales)
-        outcome.save(self.out, settings, [net.sha256 for net in describer.nets])
+        outcome.save(self.out, settings, [net.sha256 for net in describer.nets], reading)
         remarks = [*results["remarks"], *outcome.remarks]
         return write_results(self.out, "extract", results | outcome.findings | {"remarks": remarks})
 
-    def _results(self, task: Task, describer: Describer, filled: Filled) -> dict[str, Any]:
-        record = describer.record()
+    def _results(self, task: Task, describer: Describer, record: dict[str, Any], filled: Filled) -> dict[str, Any]:
         return {
             "command": self.command,
             "data": str(task.root.resolve()),

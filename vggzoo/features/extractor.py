@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 
 from vggzoo.data.images import Source, UnreadableImage
+from vggzoo.data.reading import AS_SEEN, PixelRange, Reading
 from vggzoo.errors import DataError
 from vggzoo.features.descriptor import Describer, Settings
 from vggzoo.registry import DEFAULT_MODEL
@@ -24,6 +25,8 @@ class Extractor(TransformerMixin, BaseEstimator):
         scales: The short sides to resize to. (256,) by default.
         combine: Whether the scales' descriptors are stacked ("stack") or averaged ("mean").
         flip: Whether to average with the mirror image's descriptor.
+        pixel_range: The values that are black and white in pictures of more than 8 bits a sample, such as (0, 4095).
+            By default `fit` finds them, or else each `transform` does in the pictures that it is given.
         device: "cpu", "cuda", "cuda:1", "mps", or "auto" for the best present.
         precision: "fp32", "bf16", or "auto" for bf16 where the device has it.
     """
@@ -36,6 +39,7 @@ class Extractor(TransformerMixin, BaseEstimator):
         scales: Sequence[int] | None = None,
         combine: str = "stack",
         flip: bool = True,
+        pixel_range: PixelRange | None = None,
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
@@ -44,11 +48,13 @@ class Extractor(TransformerMixin, BaseEstimator):
         self.scales = scales
         self.combine = combine
         self.flip = flip
+        self.pixel_range = pixel_range
         self.device = device
         self.precision = precision
 
     def fit(self, X: Iterable[Source] | None = None, y: object = None) -> "Extractor":
-        """There is nothing to learn. This loads the weights, which `transform` otherwise does."""
+        """Find the range of any deep pictures, and load the weights, which `transform` otherwise does."""
+        self.reading_ = Reading.of([] if X is None else _as_list(X), pixel_range=self.pixel_range)
         self._describer()
         return self
 
@@ -56,8 +62,9 @@ class Extractor(TransformerMixin, BaseEstimator):
         """A row for each path, PIL image or uint8 RGB array. A picture that cannot be read is an error."""
         images = _as_list(X)
         describer = self._describer()
+        reading = getattr(self, "reading_", AS_SEEN).applied_to(images, self.pixel_range)
         rows = np.empty((len(images), describer.width), np.float32)
-        for index, row in enumerate(describer([(image, None) for image in images])):
+        for index, row in enumerate(describer([(image, None) for image in images], reading)):
             if isinstance(row, UnreadableImage):
                 raise row
             rows[index] = row

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw, ImageFont
 
 from vggzoo.data.datasets import Box
-from vggzoo.data.images import Source, read_image
+from vggzoo.data.images import Source
+from vggzoo.data.reading import AS_SEEN, Reading
 from vggzoo.localisation.boxes import in_pixels
 
 ANSWER, TRUE = (217, 72, 15), (47, 111, 222)
@@ -20,9 +21,9 @@ class Mark(NamedTuple):
     caption: str = ""
 
 
-def drawn(source: Source, marks: Iterable[Mark], as_stored: bool = False) -> Image.Image:
+def drawn(source: Source, marks: Iterable[Mark], reading: Reading = AS_SEEN) -> Image.Image:
     """A box's line lies on its outermost pixels and inside them. Later marks cover earlier ones."""
-    image = read_image(source, as_stored=as_stored)
+    image = reading.image(source)
     size = image.size
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     factors = [new / old for new, old in zip(image.size, size, strict=True)] * 2

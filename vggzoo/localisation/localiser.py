@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vggzoo.data.images import Source, UnreadableImage, scaled_size, size_as_read
+from vggzoo.data.images import Source, UnreadableImage, scaled_size
+from vggzoo.data.reading import AS_SEEN, Reading
 from vggzoo.engine.net import Net
 from vggzoo.errors import RunError, SettingError
 from vggzoo.evaluation.classes import labels_of
@@ -53,7 +54,7 @@ class Localiser:
         scales: Sequence[int] | None = None,
         device: str = "auto",
         precision: str = "auto",
-        as_stored: bool = False,
+        reading: Reading = AS_SEEN,
     ) -> None:
         if views not in VIEWS:
             raise SettingError(f'For localisation the views must be single-crop or dense, not "{views}".')
@@ -61,20 +62,22 @@ class Localiser:
             raise SettingError(
                 f"A window of {CROP} pixels does not fit a short side of {min(scales)}. Raise the scale."
             )
-        self.simple, self.as_stored = views == "single-crop", as_stored
+        self.simple = views == "single-crop"
         self.trained = [Trained.load(Path(run)) for run in runs]
         classifiers = [f"local-dir:{Path(run, one.classifier)}" for run, one in zip(runs, self.trained, strict=True)]
-        fusion = Fusion(classifiers, views, scales, device, precision, as_stored)
+        fusion = Fusion(classifiers, views, scales, device, precision)
         self.labels = fusion.labels or []
-        self.regressors = [Net(f"local-dir:{run}", "fc8", device, precision, as_stored) for run in runs]
+        self.regressors = [Net(f"local-dir:{run}", "fc8", device, precision) for run in runs]
         self.nets = [*self.regressors, *fusion.nets]
+        self.reading = self.regressors[0].as_trained(reading)
         self._pairs: list[tuple[View, View]] = []
         for regressor, classifier in zip(self.regressors, fusion.nets, strict=True):
             names = labels_of(regressor.config, regressor.engine.channels)
             if names not in (output_names(self.labels, True), output_names(self.labels, False)):
                 raise RunError(f"{regressor.name} is no regressor for the classes of {classifier.name}. Train again.")
             for scale in scales or [regressor.short_side]:
-                self._pairs.append((View(classifier, views, scale), View(regressor, views, scale)))
+                own = regressor.as_trained(reading)
+                self._pairs.append((View(classifier, views, scale, own), View(regressor, views, scale, own)))
         self.scales = list(dict.fromkeys(view.short_side for view, _ in self._pairs))
 
     def __call__(self, sources: Sequence[Source]) -> Iterator[Found | UnreadableImage]:
@@ -100,7 +103,7 @@ class Localiser:
             if errors := [one for one in maps if isinstance(one, UnreadableImage)]:
                 yield errors[0]
                 continue
-            size = size_as_read(source, self.as_stored)
+            size = self.reading.size(source)
             pairs = zip(self._pairs, maps[::2], maps[1::2], strict=True)
             looks = [
                 self._look(size, view.short_side, logits[0], outputs[0, 0]) for (view, _), logits, outputs in pairs

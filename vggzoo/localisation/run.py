@@ -11,6 +11,7 @@ import numpy as np
 
 from vggzoo.data.datasets import NoBoxes, find_images
 from vggzoo.data.images import UnreadableImage
+from vggzoo.data.reading import PixelRange, Reading
 from vggzoo.data.samples import are_ilsvrc_val
 from vggzoo.engine.ranks import is_leader, joined
 from vggzoo.engine.streams import workers
@@ -60,12 +61,16 @@ class Localisation:
     precision: str = "auto"
     command: str = ""
     """How the user asked for this, for the record."""
+    pixel_range: PixelRange | None = None
 
     def run(self, progress: Progress, report: Callable[[dict[str, Any], list[Line]], None]) -> None:
         """Write the folder, and hand `report` the content of `results.json` and `boxes.jsonl` while it is held."""
         with joined():
             pictures = self._pictures()
-            localiser = Localiser(self.runs, self.views, self.scales, self.device, self.precision, pictures.as_stored)
+            reading = Reading.of(
+                [pictures.root / path for path in pictures.truths], pictures.as_stored, self.pixel_range
+            )
+            localiser = Localiser(self.runs, self.views, self.scales, self.device, self.precision, reading)
             outputs_for(pictures.classes, localiser.labels, str(self.runs[0]))
 
             def work(items: Sequence[Item]) -> Iterator[np.ndarray | UnreadableImage]:
@@ -92,7 +97,7 @@ class Localisation:
                     "computed": filled.computed,
                     "skipped": [{"path": paths[index], "reason": reason} for index, reason in filled.skipped.items()],
                     "settings": {"runs": list(map(str, self.runs)), "views": self.views, "scales": localiser.scales},
-                    "weights": [net.record() for net in localiser.nets],
+                    "weights": [net.record(net.as_trained(reading)) for net in localiser.nets],
                     "shown": [line for line in lines if line["drawn"]][:_SHOWN],
                     **self._findings(pictures, localiser, kept),
                 }
@@ -132,7 +137,7 @@ class Localisation:
         def draw(path: str) -> None:
             marks = _marks(localiser.found(kept[path]), pictures.truths[path])
             with replacing(self.out / names[path]) as draft:
-                drawn(pictures.root / path, marks, pictures.as_stored).save(draft, quality=90)
+                drawn(pictures.root / path, marks, localiser.reading).save(draft, quality=90)
 
         shutil.rmtree(self.out / "pictures", ignore_errors=True)
         (self.out / "pictures").mkdir(exist_ok=True)

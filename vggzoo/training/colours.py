@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vggzoo.data.datasets import Sample
-from vggzoo.data.images import UnreadableImage, read_image
+from vggzoo.data.images import UnreadableImage
 from vggzoo.errors import DataError
 from vggzoo.training.pictures import Pictures
 
@@ -28,7 +28,7 @@ def measure_colours(pictures: Pictures, most: int = 4096) -> Colours:
 
     def grid(sample: Sample) -> np.ndarray:
         try:
-            image = read_image(pictures.root / sample.path, as_stored=pictures.as_stored)
+            image = pictures.reading.image(pictures.root / sample.path)
         except UnreadableImage:  # the loader reports it
             return np.empty((0, 3), np.uint8)
         return np.asarray(image.resize(_GRID, resample=0)).reshape(-1, 3)  # averaging would shrink the variance

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from vggzoo.data.images import UnreadableImage, read_image, scaled_size
+from vggzoo.data.images import UnreadableImage, scaled_size
+from vggzoo.data.reading import Reading
 from vggzoo.weights.record import CROP
 
 MOST_SHRINKING = 2
@@ -79,13 +80,13 @@ def cut(image: Image.Image, order: Order, *, finish: bool) -> tuple[Image.Image,
     return image.crop((x0, y0, x1, y1)), Patch(x1 - x0, y1 - y0, left - x0, top - y0, x_step, y_step)
 
 
-def fill(offset: int, orders: list[Order], as_stored: bool, finish: bool) -> tuple[list[Patch], list[Frame | str]]:
+def fill(offset: int, orders: list[Order], reading: Reading, finish: bool) -> tuple[list[Patch], list[Frame | str]]:
     """Write the patches end to end into the shared memory. An unreadable picture is black, and gives its reason."""
     patches: list[Patch] = []
     frames: list[Frame | str] = []
     for order in orders:
         try:
-            image = read_image(order.path, as_stored=as_stored)
+            image = reading.image(order.path)
             pixels, patch = cut(image, order, finish=finish)
             frames.append(frame_of(image.size, order))
         except UnreadableImage as error:

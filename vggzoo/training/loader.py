@@ -63,7 +63,7 @@ class Loader(AbstractContextManager["Loader"]):
     def __init__(
         self, pictures: Pictures, device: torch.device, workers: int, resize_on_device: bool | None = None
     ) -> None:
-        self._root, self._as_stored, self._device = str(pictures.root), pictures.as_stored, device
+        self._root, self._reading, self._device = str(pictures.root), pictures.reading, device
         self._numbers = {name: number for number, name in enumerate(pictures.classes)}
         self._finish = not (device.type == "cuda" if resize_on_device is None else resize_on_device)
         self._picture_bytes = 3 * CROP**2 if self._finish else cutting.PATCH_BYTES
@@ -116,7 +116,7 @@ class Loader(AbstractContextManager["Loader"]):
             ]
             for start in range(0, len(orders), _TASK):
                 slot, task = next(slots), orders[start : start + _TASK]
-                yield slot, self._pool.submit(cutting.fill, slot, task, self._as_stored, self._finish)
+                yield slot, self._pool.submit(cutting.fill, slot, task, self._reading, self._finish)
 
     def _assemble(self, request: Request, done: Iterator[_Done]) -> Batch:
         count, filled = len(request.samples), 0

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from vggzoo.data.datasets import Dataset, Sample
+from vggzoo.data.reading import AS_SEEN, PixelRange, Reading
 from vggzoo.errors import DataError
 from vggzoo.localisation.scoring import Truth, truths_of
 
@@ -24,7 +25,7 @@ class Pictures:
     val: tuple[Sample, ...]
     held_out: bool
     """Whether `val` was taken from the training pictures, for want of a split of that name."""
-    as_stored: bool = False
+    reading: Reading = AS_SEEN
     truths: dict[str, Truth] = field(default_factory=dict)
     """Where the samples have boxes, all those of each validation picture."""
 
@@ -37,7 +38,9 @@ class Pictures:
         return {**counts, "digest": digest.hexdigest()[:16]}
 
 
-def choose_pictures(dataset: Dataset, seed: int, objects: str = "none") -> Pictures:
+def choose_pictures(
+    dataset: Dataset, seed: int, objects: str = "none", pixel_range: PixelRange | None = None
+) -> Pictures:
     """A sample is a picture or, with `objects`, a picture and one box: any, or the largest of each class in it."""
     boxes = objects != "none"
     if not (boxes and len(dataset.classes) == 1):  # where one kind of thing lies is worth learning
@@ -59,6 +62,7 @@ def choose_pictures(dataset: Dataset, seed: int, objects: str = "none") -> Pictu
             raise DataError(f'{sample.path} is both "{other.label}" and "{sample.label}". Give each picture one class.')
         if other.split != sample.split:
             raise DataError(f"{sample.path} is listed in two splits. Keep it in one.")
+    reading = Reading.of([dataset.root / path for path in first], dataset.as_stored, pixel_range)
     if held_out := not val:
         held = _hold_out(train, seed)
         if not held:
@@ -67,7 +71,7 @@ def choose_pictures(dataset: Dataset, seed: int, objects: str = "none") -> Pictu
     truths = truths_of(Dataset(dataset.root, val))
     if boxes:
         train, val = _largest(train) if objects == "largest" else train, _largest(val)
-    return Pictures(dataset.root, classes, train, val, held_out, dataset.as_stored, truths)
+    return Pictures(dataset.root, classes, train, val, held_out, reading, truths)
 
 
 def _labelled(dataset: Dataset, boxes: bool) -> tuple[Sample, ...]:

@@ -57,7 +57,7 @@ def train(
 
 def _describe_localiser(recipe: Recipe, pictures: Pictures, folder: RunFolder) -> None:
     classifier = folder.model([stage for stage in recipe.stages if stage.regress == "none"][-1])
-    means = mean_boxes(Dataset(pictures.root, pictures.train, pictures.as_stored))
+    means = mean_boxes(Dataset(pictures.root, pictures.train, pictures.reading.as_stored))
     Trained(classifier.relative_to(folder.path).as_posix(), means).save(folder.path)
 
 
