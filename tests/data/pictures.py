@@ -1,6 +1,7 @@
 """Pictures, profiles and folders for the data layer's tests."""
 
 import struct
+import zlib
 from io import BytesIO
 
 import numpy as np
@@ -44,6 +45,14 @@ def save(path, pixels, kind=None, **options):
         pillow_heif.from_pillow(image).save(path, **options)
     else:
         image.save(path, kind, **options)
+    return path
+
+
+def add_chunk(path, name, content):
+    """To a PNG file, after its IHDR."""
+    chunk = struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content))
+    data = path.read_bytes()
+    path.write_bytes(data[:33] + chunk + data[33:])
     return path
 
 

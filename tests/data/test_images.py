@@ -1,14 +1,16 @@
 import pickle
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import imagecodecs
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFile, ImageFilter
 
-from tests.data.pictures import RED_FOR_BLUE, SRGB, STORE, difference, exif, save, scene
+from tests.data.pictures import RED_FOR_BLUE, SRGB, STORE, add_chunk, difference, exif, save, scene
 from vggzoo.data.images import UnreadableImage, read_image, upright_size
 from vggzoo.errors import DataError
 
@@ -115,6 +117,83 @@ def test_a_transparent_colour_becomes_white(tmp_path, kind, mode, clear):
     assert np.min(read_image(path)) == 255
 
 
+def icon(fill, outline=None):
+    image = Image.new("RGBA", (64, 64))
+    ImageDraw.Draw(image).ellipse((8, 12, 50, 56), fill, outline)
+    return image
+
+
+def laid_over(ground, image):
+    return Image.alpha_composite(Image.new("RGBA", image.size, ground), image.convert("RGBA")).convert("RGB")
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("PNG", "RGBA"), ("PNG", "LA"), ("PNG", "P"), ("GIF", "P"), ("WEBP", "RGBA"), ("TIFF", "RGBA")]
+)
+@pytest.mark.parametrize(("fill", "ground"), [("white", "black"), ("#e4e4e4", "black"), ("#999", "white")])
+def test_a_light_icon_lies_over_black(tmp_path, kind, mode, fill, ground):
+    image = icon(fill).convert(mode)
+    if mode == "P":
+        image = icon(fill).convert("RGB").quantize(2)
+        image.info["transparency"] = image.getpixel((0, 0))
+    for source in (saved_as(kind, tmp_path, image), image, np.array(icon(fill))):
+        assert difference(read_image(source), laid_over(ground, icon(fill))) == 0
+
+
+@pytest.mark.parametrize(
+    ("image", "ground"),
+    [
+        (icon("white").filter(ImageFilter.GaussianBlur(1)), "black"),  # its edge is grey
+        (icon("#ffffff60"), "black"),
+        (icon("white", "black"), "white"),
+        (icon("yellow"), "white"),
+        (icon("#00000020"), "white"),
+    ],
+)
+def test_the_ground_is_black_only_where_white_would_hide_the_drawing(image, ground):
+    assert np.abs(np.array(read_image(image), int) - laid_over(ground, image)).max() <= 1
+
+
+def encoded(pixels, primaries, transfer):
+    """sRGB as signals from 0 to 1, by the matrices and curves that ITU-R BT.2087 and BT.2100 and CSS print."""
+    from_srgb = {
+        9: [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]],
+        12: [[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]],
+    }
+    light = np.where(pixels > 10, ((pixels / 255 + 0.055) / 1.055) ** 2.4, pixels / 3294.6)
+    light = light @ np.transpose(from_srgb[primaries])
+    if transfer == 16:
+        power = (light * 203 / 10000) ** 0.1593017578125
+        return ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    if transfer == 18:
+        light = light * 0.203 * (light * 0.203 @ [[0.2627], [0.6780], [0.0593]]) ** (-1 / 6)
+        upper = 0.17883277 * np.log(np.maximum(12 * light, 1) - 0.28466892) + 0.55991073
+        return np.where(light > 1 / 12, upper, np.sqrt(3 * light))
+    return np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "AVIF", "HEIF"])
+@pytest.mark.parametrize(("primaries", "transfer"), [(12, 13), (9, 16), (9, 18)], ids=["P3", "PQ", "HLG"])
+def test_colour_tags_are_applied(tmp_path, kind, primaries, transfer):
+    pixels, path = SCENE.clip(20, 225), tmp_path / "picture"  # HDR's highlights are compressed above that
+    signal = encoded(pixels, primaries, transfer)
+    levels = np.uint8((signal * 255).round())
+    if kind == "PNG":
+        path.write_bytes(imagecodecs.png_encode(np.uint16((signal * 65535).round())))
+        add_chunk(path, b"cICP", bytes([primaries, transfer, 0, 1]))
+    elif kind == "AVIF":
+        samples = np.uint16((signal * 1023).round())
+        path.write_bytes(
+            imagecodecs.avif_encode(samples, 100, bitspersample=10, primaries=primaries, transfer=transfer)
+        )
+    else:
+        tags = {"color_primaries": primaries, "transfer_characteristics": transfer, "matrix_coefficients": 0}
+        saved_as(kind, tmp_path, levels, quality=-1, **tags)
+    assert difference(read_image(path), pixels) < (2 if transfer == 16 else 1.5)  # rounding PQ to 8 bits costs 1.4
+    assert difference(read_image(path, as_stored=True), levels) < 0.5
+    assert difference(levels, pixels) > 3
+
+
 @pytest.mark.parametrize(
     ("kind", "samples"),
     [
@@ -195,12 +274,17 @@ def test_another_type_is_refused():
         read_image([[0]])
 
 
+@pytest.mark.parametrize("host_pads", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_truncated_file_is_unreadable(tmp_path, kind):
+def test_a_truncated_file_is_unreadable(tmp_path, monkeypatch, kind, host_pads):
     path = saved_as(kind, tmp_path, scene(160, 120))
+    whole = read_image(path)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", host_pads)
+    assert difference(read_image(path), whole) == 0
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
     with pytest.raises(UnreadableImage, match="damaged"):
         read_image(path)
+    assert host_pads == ImageFile.LOAD_TRUNCATED_IMAGES
 
 
 @pytest.mark.parametrize(
@@ -235,6 +319,17 @@ def test_without_the_heif_plugin_only_heif_is_unreadable(tmp_path, monkeypatch):
     with pytest.raises(UnreadableImage, match="pip install pillow_heif"):
         read_image(tmp_path / "a.heic")
     assert difference(read_image(saved_as("PNG", tmp_path)), SCENE) == 0
+
+
+def test_ordinary_pictures_need_neither_the_heif_plugin_nor_the_scientific_libraries(tmp_path):
+    paths = [saved_as(kind, tmp_path / kind) for kind in KINDS if kind not in ("HEIF", "TIFF")]
+    program = """
+import sys
+sys.modules.update(pillow_heif=None, tifffile=None, imagecodecs=None)
+from vggzoo.data.images import find_ranges, read_image
+print(find_ranges(sys.argv[1:]), {read_image(path).size for path in sys.argv[1:]})
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, *paths], text=True).strip() == "{} {(48, 32)}"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")

@@ -4,10 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from tests.data.pictures import RED_FOR_BLUE, exif, jpeg_claiming, save, scene
-from vggzoo.data.images import UnreadableImage, read_image, read_scaled
+from vggzoo.data.images import UnreadableImage, find_ranges, read_image, read_scaled
 
 CAPPED = """
 import resource, sys
@@ -47,6 +48,29 @@ def test_past_a_limit_a_picture_is_refused_before_it_is_decoded(tmp_path):
 
 
 @linux
+def test_a_scientific_tiff_past_a_limit_is_refused_before_it_is_decoded(tmp_path):
+    claims = {
+        "250 megapixels": {"ImageWidth": 16000, "ImageLength": 16000},
+        "take 2.4 GB": {"ImageWidth": 10000, "ImageLength": 10000},
+        "take 6.1 GB": {"TileWidth": 16000, "TileLength": 16000},
+    }
+    for name, tags in claims.items():
+        tifffile.imwrite(tmp_path / name, scene() / 255, photometric="rgb", tile=(16, 16))
+        with tifffile.TiffFile(tmp_path / name, mode="r+") as tiff:
+            for tag, value in tags.items():
+                tiff.pages[0].tags[tag].overwrite(value)
+    reasons = capped(200, 256, *(tmp_path / name for name in claims))
+    assert all(limit in reason for limit, reason in zip(claims, reasons, strict=True)), reasons
+
+
+@linux
+def test_two_huge_deep_pictures_need_the_memory_of_one(tmp_path):
+    samples = np.broadcast_to(np.uint16(4000), (8100, 8100))
+    tifffile.imwrite(tmp_path / "a.tif", samples, compression="zstd")
+    assert capped(550, 256, tmp_path / "a.tif", tmp_path / "a.tif") == ["(256, 256, 3)"] * 2
+
+
+@linux
 def test_two_turned_100_megapixel_photos_need_the_memory_of_one(tmp_path):
     path = save(tmp_path / "a.jpg", Image.new("RGB", (11600, 8700), "teal"), exif=exif(6))
     assert capped(1000, 256, path, path) == ["(341, 256, 3)"] * 2
@@ -72,3 +96,5 @@ def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "a.jpg")
     with pytest.raises(UnreadableImage, match="not a file"):
         read_image(tmp_path / "a.jpg")
+    os.mkfifo(tmp_path / "a.tif")
+    assert find_ranges([tmp_path / "a.tif"]) == {}

@@ -1,29 +1,47 @@
-"""From any of Pillow's modes to the 8-bit sRGB that a person sees."""
+"""From any of Pillow's 8-bit modes to the 8-bit sRGB that a person sees."""
 
-from functools import lru_cache
+from collections.abc import Mapping
+from functools import lru_cache, reduce
 from io import BytesIO
 from itertools import product
+from typing import Any
 
-import numpy as np
-from PIL import Image, ImageChops, ImageCms
+from PIL import Image, ImageChops, ImageCms, ImageStat
+
+from vggzoo.data import cicp
 
 _GREY_MODES = ("1", "L", "LA", "La")
-_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _ROUNDING = 2  # levels by which the many published sRGB profiles differ from one another
+_FAINT = 40  # levels below white, within which a colour is lost on white
+_LEAST_OUTLINE = 0.02  # the share of a faint drawing that must be darker, and solid, for its shape to show
+_SOLID = [255 * (alpha >= 224) for alpha in range(256)]  # a soft edge often takes on the black of the clear pixels
+_SAMPLED_SIDE = 512
 
 
-def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """Apply the profile and lay transparency over white. To save memory, `image` may be changed and returned."""
+def to_srgb(image: Image.Image, tags: Mapping[Any, Any]) -> Image.Image:
+    """Apply the header's colour tags and fill transparency. To save memory, `image` may be changed and returned."""
     if not image.has_transparency_data:
-        return _apply_profile(image, profile)
+        return _apply_tags(image, tags)
     grey = image.mode in _GREY_MODES
     image = _in_mode(image, "LA" if grey else "RGBA")
-    seen = _apply_profile(image, profile)
-    seen.paste("white", mask=ImageChops.invert(image.getchannel("A")))
+    seen, alpha = _apply_tags(image, tags), image.getchannel("A")
+    seen.paste("black" if _is_lost_on_white(seen, alpha) else "white", mask=ImageChops.invert(alpha))
     return seen
 
 
-def _apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
+def _is_lost_on_white(colours: Image.Image, alpha: Image.Image) -> bool:
+    size = min(alpha.width, _SAMPLED_SIDE), min(alpha.height, _SAMPLED_SIDE)
+    colours, alpha = (image.resize(size, Image.Resampling.NEAREST) for image in (colours, alpha))
+    # How far each pixel would be below white, in its darkest channel.
+    contrast = ImageChops.multiply(ImageChops.invert(reduce(ImageChops.darker, colours.split())), alpha)
+    area, outline = ImageStat.Stat(alpha).sum[0] / 255, sum(contrast.histogram(alpha.point(_SOLID))[_FAINT:])
+    return ImageStat.Stat(contrast).sum[0] < _FAINT * area and outline < _LEAST_OUTLINE * area
+
+
+def _apply_tags(image: Image.Image, tags: Mapping[Any, Any]) -> Image.Image:
+    if "cicp" in tags:
+        return cicp.to_srgb(_in_mode(image, "RGB"), *tags["cicp"])
+    profile = tags.get("icc_profile")
     mode = "L" if image.mode in _GREY_MODES else "CMYK" if image.mode == "CMYK" else "RGB"
     transform = _transform(profile, mode) if profile else None
     if transform is None:
@@ -47,30 +65,3 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     chart = Image.frombytes(mode, (len(colours) // len(mode), 1), colours)
     change = ImageChops.difference(transform.apply(chart), chart.convert("RGB"))
     return transform if max(change.tobytes()) > _ROUNDING else None
-
-
-def to_eight_bits(image: Image.Image, bits: int = 16, *, white_is_zero: bool = False) -> Image.Image:
-    """Scale deep grey samples, which Pillow would clip. It scales deep colour itself."""
-    if image.mode not in _DEEP_MODES:
-        return image
-    samples = np.array(image, dtype=np.float32)
-    clear = samples == image.info["transparency"] if "transparency" in image.info else None
-    black, white = (0.0, 2.0**bits - 1) if image.mode.startswith("I;16") else _black_and_white(samples)
-    if white_is_zero:
-        black, white = white, black
-    samples *= 255 / (white - black)
-    samples -= black * 255 / (white - black)
-    np.nan_to_num(samples, copy=False).clip(0, 255, out=samples).round(out=samples)
-    if clear is not None:
-        samples[clear] = 255
-    return Image.fromarray(samples.astype(np.uint8))
-
-
-def _black_and_white(samples: np.ndarray) -> tuple[float, float]:
-    """Floats and signed integers state no range: take a usual one that they fill, or else their own."""
-    finite = np.isfinite(samples)
-    low, high = float(samples.min(where=finite, initial=np.inf)), float(samples.max(where=finite, initial=-np.inf))
-    for dimmest, white in ((1 / 255, 1), (16, 255), (4096, 65535)):
-        if low >= 0 and dimmest < high <= white:
-            return 0, white
-    return (low, high) if high - low > 1e-30 else (0, 1)

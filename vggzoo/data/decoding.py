@@ -7,15 +7,18 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-from vggzoo.data import colour, formats, limits
+from vggzoo.data import colour, formats, limits, rasters
 from vggzoo.data.orientation import UPRIGHT, Orientation, orientation_of
+from vggzoo.data.ranges import Extent, Ranges
+from vggzoo.data.rasters import Raster
 from vggzoo.errors import DataError
 
 Source = str | os.PathLike | Image.Image | np.ndarray
 
 _HUGE_PIXELS = 64_000_000
+_HUGE_BYTES = 4 * _HUGE_PIXELS
 _ONE_HUGE_PICTURE = threading.RLock()
 _ONE_CALLERS_IMAGE = threading.Lock()
 
@@ -43,15 +46,22 @@ class Decoded(NamedTuple):
 class Picture:
     """A source whose size is known and within the limits, and whose pixels are not yet decoded."""
 
-    def __init__(self, open_header: Callable[[], Image.Image], held: ExitStack, *, borrowed: bool) -> None:
+    def __init__(self, open_header: Callable[[], Image.Image | Raster], held: ExitStack, *, borrowed: bool) -> None:
         self._open_header, self._held, self._borrowed = open_header, held, borrowed
         header = open_header()
         limits.check_stored(header.size)
         self.size = header.size
-        self.is_reducible = not borrowed and header.format == "JPEG" and header.mode in ("RGB", "L")
-        self._unused: Image.Image | None = header
+        self.is_reducible = False
+        self.unstated_kind: str | None = None
+        """The kind of its samples, if they are deep and the file does not state their range."""
+        if isinstance(header, Raster):
+            limits.check_samples(header.nbytes)
+            self.unstated_kind = None if header.white else header.kind
+        else:
+            self.is_reducible = not borrowed and header.format == "JPEG" and header.mode in ("RGB", "L")
+        self._unused: Image.Image | Raster | None = header
 
-    def _take_header(self) -> Image.Image:
+    def _take_header(self) -> Image.Image | Raster:
         """A header serves for one decoding. It is not kept, since it comes to hold the pixels."""
         header, self._unused = self._unused or self._open_header(), None
         return header
@@ -59,39 +69,49 @@ class Picture:
     def orientation(self) -> Orientation:
         header = self._take_header()
         # Pillow's own size for a TIFF is already upright.
-        return UPRIGHT if header.format == "TIFF" else orientation_of(header)
+        return UPRIGHT if isinstance(header, Image.Image) and header.format == "TIFF" else _orientation(header)
 
-    def decode(self, *, as_stored: bool, reduction: int = 1) -> Decoded:
+    def extent(self) -> Extent:
+        """Of a picture that has an `unstated_kind`."""
+        stored = self._take_header()
+        assert isinstance(stored, Raster)
+        self._make_room(stored)
+        return stored.extent()
+
+    def decode(self, *, as_stored: bool, ranges: Ranges | None, reduction: int = 1) -> Decoded:
         """`reduction` is 1 or, where the picture is reducible, 2, 4 or 8."""
         stored = self._take_header()
-        if reduction > 1:
-            stored.draft(None, (self.size[0] // reduction, self.size[1] // reduction))
-        image = self._pixels(stored)
+        self._make_room(stored, reduction)
+        image = stored.eight_bits(ranges or {}) if isinstance(stored, Raster) else self._pixels(stored, reduction)
         size = self.size if reduction > 1 else image.size
-        turn = UPRIGHT if as_stored else orientation_of(stored)
+        turn = UPRIGHT if as_stored else _orientation(stored)
         box = turn.box((0, 0, size[0] / reduction, size[1] / reduction), image.size)
-        image = turn.image(colour.to_srgb(image, None if as_stored else stored.info.get("icc_profile")))
+        image = turn.image(colour.to_srgb(image, {} if as_stored else stored.info))
         image.info = {}
         return Decoded(image, turn.size(size), box)
 
-    def _pixels(self, stored: Image.Image) -> Image.Image:
-        """An image of our own, with 8 bits a sample."""
-        if stored.width * stored.height > _HUGE_PIXELS:
+    def _make_room(self, stored: Image.Image | Raster, reduction: int = 1) -> None:
+        pixels = self.size[0] * self.size[1] // reduction**2
+        if pixels > _HUGE_PIXELS or (isinstance(stored, Raster) and stored.nbytes > _HUGE_BYTES):
             self._held.enter_context(_room_for_huge(stored))
+
+    def _pixels(self, stored: Image.Image, reduction: int) -> Image.Image:
+        """An image of our own."""
         if self._borrowed:
-            with _ONE_CALLERS_IMAGE:  # a caller may hand one unloaded image to several threads
-                image = stored.copy()
-        else:
-            stored.load()
-            image = stored._new(stored.im)  # the same pixels without a copy, and free of the file
-        if stored.format == "PPM" and image.mode == "I":  # Pillow's mode for 16-bit PGM, whose range is known
-            image = image.convert("I;16")
-        tags = getattr(stored, "tag_v2", {})
-        return colour.to_eight_bits(
-            image,
-            bits=tags.get(ExifTags.Base.BitsPerSample, (16,))[0],
-            white_is_zero=tags.get(ExifTags.Base.PhotometricInterpretation) == 0,
-        )
+            return _copy(stored)
+        if reduction > 1:
+            stored.draft(None, (self.size[0] // reduction, self.size[1] // reduction))
+        stored.load()
+        return stored._new(stored.im)  # the same pixels without a copy, and free of the file
+
+
+def _copy(image: Image.Image) -> Image.Image:
+    with _ONE_CALLERS_IMAGE:  # a caller may hand one unloaded image to several threads
+        return image.copy()
+
+
+def _orientation(stored: Image.Image | Raster) -> Orientation:
+    return stored.orientation() if isinstance(stored, Raster) else orientation_of(stored)
 
 
 @contextmanager
@@ -108,7 +128,7 @@ def opened(source: Source) -> Iterator[Picture]:
     try:
         with ExitStack() as held:
             if isinstance(source, Image.Image):
-                yield Picture(lambda: source, held, borrowed=True)
+                yield Picture(lambda: rasters.of_image(source, lambda: _copy(source)) or source, held, borrowed=True)
             else:
                 file = held.enter_context(formats.open_regular(name))
                 yield Picture(lambda: formats.read_header(file, name), held, borrowed=False)
@@ -139,11 +159,11 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 @contextmanager
-def _room_for_huge(image: Image.Image) -> Iterator[None]:
+def _room_for_huge(stored: Image.Image | Raster) -> Iterator[None]:
     """One huge picture at a time, so that memory does not grow with the number of threads."""
     with _ONE_HUGE_PICTURE:
         pillows_limit = Image.MAX_IMAGE_PIXELS
-        if image.format != "TIFF" or pillows_limit is None:
+        if isinstance(stored, Raster) or stored.format != "TIFF" or pillows_limit is None:
             yield
             return
         # This decoder alone consults Pillow's process-wide limit as it loads.

@@ -1,15 +1,22 @@
 """The one picture reader: 8-bit RGB, as a person sees it. Every function is safe to call from several threads."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from threading import Lock
 
 import numpy as np
 from PIL import Image
 
-from vggzoo.data import drafts, limits
+from vggzoo.data import drafts, formats, limits
 from vggzoo.data.decoding import Decoded, Source, UnreadableImage, opened
 from vggzoo.data.orientation import Orientation
-from vggzoo.data.ranges import Ranges, fixed_ranges
+from vggzoo.data.ranges import FULL, UINT16, Extent, Ranges, fixed_ranges, range_for, union
+from vggzoo.data.rasters import DEEP_MODES
 from vggzoo.errors import SettingError
+from vggzoo.machine import thread_count
 
 __all__ = [
     "DECODING_RULES",
@@ -26,21 +33,50 @@ __all__ = [
     "upright_size",
 ]
 
-DECODING_RULES = 2
+DECODING_RULES = 3
 """Caches key on this. Raise it whenever a full decode of the same file would give other pixels."""
 
+_QUEUED = 256
 _FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
 
 
 def read_image(source: Source, *, as_stored: bool = False, ranges: Ranges | None = None) -> Image.Image:
-    """A new RGB image. `as_stored` ignores EXIF rotation and colour profiles, as benchmarks' published figures do."""
+    """A new RGB image. `as_stored` ignores EXIF rotation and colour profiles, as benchmarks' published figures do.
+
+    `ranges` says which deep samples are black and white. A kind that it lacks takes the picture's own range.
+    """
     with opened(source) as picture:
-        return picture.decode(as_stored=as_stored).image
+        return picture.decode(as_stored=as_stored, ranges=ranges).image
 
 
 def find_ranges(sources: Sequence[Source]) -> dict[str, tuple[float, float]]:
-    """One range for each kind of deep sample among the pictures."""
-    return {}
+    """One range for each kind of deep sample among the pictures, whatever their order. Unreadable ones are skipped.
+
+    Every deep picture is decoded, since a sample could miss the brightest, until the range can grow no more.
+    """
+    extents: dict[str, Extent] = {}
+    lock = Lock()
+
+    def measure(source: Source) -> None:
+        with suppress(UnreadableImage), opened(source) as picture:
+            kind = picture.unstated_kind
+            if kind is None or (kind == UINT16 and kind in extents and range_for(extents[kind], kind) == FULL):
+                return
+            extent = picture.extent()
+            with lock:
+                extents[kind] = union([extent, extents.get(kind, extent)])
+
+    candidates = [source for source in sources if _may_be_deep(source)]
+    with ThreadPoolExecutor(thread_count()) as pool:  # which starts no thread until it has work
+        for start in range(0, len(candidates), _QUEUED):
+            list(pool.map(measure, candidates[start : start + _QUEUED]))
+    return {kind: range_for(extents[kind], kind) for kind in sorted(extents)}
+
+
+def _may_be_deep(source: Source) -> bool:
+    if isinstance(source, Image.Image):
+        return source.mode in DEEP_MODES
+    return isinstance(source, str | os.PathLike) and formats.may_be_deep(os.fsdecode(source))
 
 
 def upright_size(source: Source) -> tuple[int, int]:
@@ -85,10 +121,11 @@ def read_scaled(
         for side in short_sides:
             limits.check_rescaled(scaled_size(picture.size, side))
         reductions = {side: drafts.reduction_for(picture, side) if draft else 1 for side in short_sides}
+        decode = partial(picture.decode, as_stored=as_stored, ranges=ranges)
         scaled: dict[int, Image.Image] = {}
         for reduction in drafts.REDUCTIONS:  # the full decode comes last, and takes what the drafts have left
             if sides := [side for side in reductions if side not in scaled and reduction in (reductions[side], 1)]:
-                scaled |= _resized(picture.decode(as_stored=as_stored, reduction=reduction), sides, resampling)
+                scaled |= _resized(decode(reduction=reduction), sides, resampling)
         return [np.array(scaled[side]) for side in short_sides]
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import ExifTags, Image
 
 from vggzoo.data.samples import Box
@@ -17,6 +18,11 @@ class Orientation:
 
     def image(self, stored: Image.Image) -> Image.Image:
         return stored if self.transpose is None else stored.transpose(self.transpose)
+
+    def array(self, stored: np.ndarray) -> np.ndarray:
+        """A view of (height, width, channels)."""
+        flipped = np.flip(stored, tuple("yx".index(axis) for axis in self.reverse))
+        return flipped.swapaxes(0, 1) if self.swap else flipped
 
     def size(self, stored: tuple[int, int]) -> tuple[int, int]:
         return stored[::-1] if self.swap else stored
@@ -43,8 +49,12 @@ _BY_TAG: dict[object, Orientation] = {
 }
 
 
+def from_tag(value: object) -> Orientation:
+    return _BY_TAG.get(value, UPRIGHT)
+
+
 def orientation_of(image: Image.Image) -> Orientation:
     try:
-        return _BY_TAG.get(image.getexif().get(ExifTags.Base.Orientation), UPRIGHT)
+        return from_tag(image.getexif().get(ExifTags.Base.Orientation))
     except Exception:  # damaged EXIF data does not stop a viewer either
         return UPRIGHT

@@ -1,18 +1,106 @@
 """Which sample values are black and white, in pictures of more than 8 bits a sample."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
 
 from vggzoo.errors import SettingError
 
 Ranges = Mapping[str, tuple[float, float]]
 """The sample values that are black and white, by kind of sample."""
+Extent = tuple[float, float]
+"""The least and the greatest sample that count. With none, the least is infinity."""
 
-KINDS = "uint16", "int", "float", "stated"
+UINT16, INT, FLOAT = "uint16", "int", "float"
+STATED = "stated"
+"""The kind of the files that state their own range. Only a fixed range takes the place of theirs."""
+FULL = 0.0, 65535.0
+WHITES = 1, 255, 1023, 4095, 16383, 65535
+
+_OVERSHOOT = 1 / 16  # left by resampling or a dark-frame correction
+_LEAST_SHARE = 1 / 10  # of a usual range, below which the samples would be too flat in it
+_FILL_VALUES = -(2**31), -99999, -32768, -32767, -9999, -999, 32767, 65535, 2**31 - 1, 2**32 - 1
+_LARGEST_MEASUREMENT = 1e30  # floats are filled with about ±3.4e38, or with 9.97e36 by netCDF
+_LEAST_SIDE = 16  # in a smaller picture every pixel counts
+_BLOCK_SAMPLES = 1 << 20
 
 
 def fixed_ranges(black: float, white: float) -> dict[str, tuple[float, float]]:
     """One range for every kind of deep sample."""
     if not (math.isfinite(black) and math.isfinite(white) and black < white):
         raise SettingError(f"A pixel range is two numbers, black below white, such as 0,4095; not {black},{white}.")
-    return dict.fromkeys(KINDS, (float(black), float(white)))
+    return dict.fromkeys((UINT16, INT, FLOAT, STATED), (float(black), float(white)))
+
+
+def kind_of(dtype: np.dtype) -> str:
+    return FLOAT if dtype.kind == "f" else UINT16 if dtype.name == "uint16" else INT
+
+
+def range_for(extent: Extent, kind: str) -> tuple[float, float]:
+    """The least of the usual ranges that holds the extent, if it makes use of it. Or else the extent, rounded."""
+    low, high = extent
+    if low > high:
+        low = high = 0
+    white = next((white for white in WHITES[kind != FLOAT :] if high <= white * (1 + _OVERSHOOT)), None)
+    if white and low >= -high * _OVERSHOOT:
+        # Large floats are seldom a sensor's counts. Snapping them all would put a fourfold step after each white.
+        is_far = kind == FLOAT and 255 < high < white / 2
+        if low == high or (high - low >= white * _LEAST_SHARE and not is_far):
+            return 0.0, float(white)
+    if low == high:
+        return min(low, 0.0), max(high, 0.0)
+    if 0 < low < high / 2:
+        low = 0
+    digits = -math.floor(math.log10((high - low) / 5))
+    step = 10.0**-digits
+    return round(math.floor(low / step) * step, digits), round(math.ceil(high / step) * step, digits)
+
+
+def union(extents: Iterable[Extent]) -> Extent:
+    lows, highs = zip((math.inf, -math.inf), *extents, strict=True)
+    return min(lows), max(highs)
+
+
+def extent_of(samples: np.ndarray, no_data: float | None = None) -> Extent:
+    """Of (height, width, channels), without fill values and without hot or dead pixels, rows and columns."""
+    for side in (2, 1) if min(samples.shape[:2]) >= _LEAST_SIDE else (1,):
+        low, high = union(_reached(_measured(samples[rows], no_data), side) for rows in blocks(samples))
+        if low <= high:
+            break
+    if low < high and samples.dtype.name == "uint16" and not any(np.any(samples[r] % 257) for r in blocks(samples)):
+        return FULL  # widened from 8 bits, however dark
+    return low, high
+
+
+def blocks(samples: np.ndarray) -> Iterator[slice]:
+    """Rows to work on at a time, so that temporary arrays stay small. Each ends on the first row of the next."""
+    step = max(16, _BLOCK_SAMPLES // samples[0].size)
+    return (slice(top, top + step + 1) for top in range(0, len(samples), step))
+
+
+def as_floats(samples: np.ndarray) -> np.ndarray:
+    """A copy that loses no precision."""
+    return samples.astype(np.promote_types(samples.dtype, np.float32), order="C")
+
+
+def _measured(samples: np.ndarray, no_data: float | None) -> np.ndarray:
+    """As floats, with NaN for fill values. Where one of them is a true sample, others near it keep the extent."""
+    values = as_floats(samples)
+    low, high = float(np.fmin.reduce(values, axis=None)), float(np.fmax.reduce(values, axis=None))
+    for fill in (*_FILL_VALUES, no_data):
+        if fill is not None and low <= fill <= high:
+            values[values == fill] = np.nan
+    if max(-low, high) > _LARGEST_MEASUREMENT:
+        values[np.abs(values) > _LARGEST_MEASUREMENT] = np.nan
+    return values
+
+
+def _reached(values: np.ndarray, side: int) -> Extent:
+    """How low and how high a whole square of `side` pixels, 1 or 2, gets in one channel."""
+    ceilings = floors = values
+    for _ in range(2 * (side - 1)):
+        ceilings = np.maximum(ceilings[1:], ceilings[:-1]).swapaxes(0, 1)
+        floors = np.minimum(floors[1:], floors[:-1]).swapaxes(0, 1)
+    low, high = np.fmin.reduce(ceilings, axis=None, initial=np.inf), np.fmax.reduce(floors, axis=None, initial=-np.inf)
+    return float(low), float(high)
