@@ -5,7 +5,11 @@ import zlib
 from io import BytesIO
 
 import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageCms
+
+from vggzoo.data.images import UnreadableImage, read_image
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 # sRGB with its red and blue primaries exchanged, so that the right result is known: the channels reversed.
@@ -61,6 +65,21 @@ def difference(one, other):
     one, other = np.asarray(one, float), np.asarray(other, float)
     assert one.shape == other.shape
     return np.abs(one - other).mean()
+
+
+def check_damaged_copies(path):
+    """With a few of its first bytes changed, the file gives a picture or our error."""
+    sound = path.read_bytes()
+
+    @given(st.dictionaries(st.integers(0, min(len(sound), 700) - 1), st.integers(0, 255), min_size=1, max_size=4))
+    def check(damage):
+        path.write_bytes(bytes(damage.get(place, byte) for place, byte in enumerate(sound)))
+        try:
+            assert read_image(path).mode == "RGB"
+        except UnreadableImage as error:
+            assert error.reason
+
+    check()
 
 
 def jpeg_claiming(width, height):

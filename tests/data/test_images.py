@@ -6,11 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 import imagecodecs
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFile, ImageFilter
 
-from tests.data.pictures import RED_FOR_BLUE, SRGB, STORE, add_chunk, difference, exif, save, scene
+from tests.data.pictures import (
+    RED_FOR_BLUE,
+    SRGB,
+    STORE,
+    add_chunk,
+    check_damaged_copies,
+    difference,
+    exif,
+    save,
+    scene,
+)
 from vggzoo.data.images import UnreadableImage, read_image, upright_size
 from vggzoo.errors import DataError
 
@@ -335,15 +343,4 @@ print(find_ranges(sys.argv[1:]), {read_image(path).size for path in sys.argv[1:]
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_damaged_file_gives_a_picture_or_our_error(tmp_path, kind):
-    path = saved_as(kind, tmp_path)
-    sound = path.read_bytes()
-
-    @given(st.dictionaries(st.integers(0, min(len(sound), 700) - 1), st.integers(0, 255), min_size=1, max_size=4))
-    def check(damage):
-        path.write_bytes(bytes(damage.get(place, byte) for place, byte in enumerate(sound)))
-        try:
-            assert read_image(path).mode == "RGB"
-        except UnreadableImage as error:
-            assert error.reason
-
-    check()
+    check_damaged_copies(saved_as(kind, tmp_path))

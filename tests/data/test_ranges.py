@@ -64,6 +64,12 @@ def test_each_kind_of_sample_has_its_range(tmp_path):
     assert [difference(image, SCENE) for image in in_set(*paths)] == [0] * len(kinds)
 
 
+def test_floats_from_0_to_1_are_not_black_beside_larger_ones(tmp_path):
+    unit, levels, twice = (write(tmp_path / f"{white}.tif", deep(SCENE, white, "f4")) for white in (1, 255, 2))
+    assert [difference(image, SCENE) for image in in_set(unit, levels)] == [0, 0]
+    assert difference(in_set(unit, twice)[0], SCENE / 2) <= 0.5
+
+
 @both_colours
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 def test_the_full_range_gives_what_pillow_and_plain_division_give(tmp_path, suffix, pixels):

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 import tifffile
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
-from tests.data.pictures import RED_FOR_BLUE, STORE, difference, save, scene
+from tests.data.pictures import RED_FOR_BLUE, STORE, check_damaged_copies, difference, save, scene
 from vggzoo.data.images import UnreadableImage, read_image, upright_size
 
 SCENE = scene()
@@ -152,17 +150,7 @@ def test_what_is_no_one_picture_is_refused_with_the_fix(write, samples, options,
 @pytest.mark.parametrize("options", [{"imagej": True}, {"compression": "lzw"}])
 def test_a_damaged_stack_gives_a_picture_or_our_error(write, options):
     path = write(PLANES, **options)
-    sound = path.read_bytes()
-    path.write_bytes(sound[: len(sound) // 2])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(UnreadableImage, match="damaged"):
         read_image(path)
-
-    @given(st.dictionaries(st.integers(0, 400), st.integers(0, 255), min_size=1, max_size=4))
-    def check(damage):
-        path.write_bytes(bytes(damage.get(place, byte) for place, byte in enumerate(sound)))
-        try:
-            assert read_image(path).mode == "RGB"
-        except UnreadableImage as error:
-            assert error.reason
-
-    check()
+    check_damaged_copies(write(PLANES, **options))

@@ -8,7 +8,9 @@ import os
 import re
 import stat
 import struct
+import weakref
 from contextlib import suppress
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any, BinaryIO
 
@@ -135,8 +137,8 @@ def _unread_tags(header: Any, file: BinaryIO) -> dict[str, Any]:
 
 def _insist_on_whole(header: Any, file: BinaryIO) -> None:
     """A host program has told Pillow to pad truncated files. Its setting stays, and does not hold for this file."""
-    read = header.load_read if header.format == "PNG" else file.read
-    load = header.load
+    decoder, header = type(header), weakref.proxy(header)  # a cycle would keep its pixels until a collection
+    read = partial(decoder.load_read, header) if header.format == "PNG" else file.read
 
     def read_or_fail(count: int) -> bytes:
         with suppress(IndexError, struct.error):
@@ -151,7 +153,7 @@ def _insist_on_whole(header: Any, file: BinaryIO) -> None:
             rasters.library("pillow_heif").open_heif(read_bytes(file)).to_pillow()
         else:
             rasters.library("imagecodecs").jpeg2k_decode(read_bytes(file))
-        return load()
+        return header.load()
 
     if header.format in ("HEIF", "JPEG2000"):
         header.load = check_and_load

@@ -13,7 +13,7 @@ from PIL import Image
 from vggzoo.data import drafts, formats, limits
 from vggzoo.data.decoding import Decoded, Source, UnreadableImage, opened
 from vggzoo.data.orientation import Orientation
-from vggzoo.data.ranges import FULL, UINT16, Extent, Ranges, fixed_ranges, range_for, union
+from vggzoo.data.ranges import FULL, UINT16, UNIT, Extent, Ranges, fixed_ranges, is_unit, range_for, ranges_for, union
 from vggzoo.data.rasters import DEEP_MODES
 from vggzoo.errors import SettingError
 from vggzoo.machine import thread_count
@@ -64,13 +64,14 @@ def find_ranges(sources: Sequence[Source]) -> dict[str, tuple[float, float]]:
                 return
             extent = picture.extent()
             with lock:
-                extents[kind] = union([extent, extents.get(kind, extent)])
+                for key in (kind, UNIT) if is_unit(extent, kind) else (kind,):
+                    extents[key] = union([extent, extents.get(key, extent)])
 
     candidates = [source for source in sources if _may_be_deep(source)]
     with ThreadPoolExecutor(thread_count()) as pool:  # which starts no thread until it has work
         for start in range(0, len(candidates), _QUEUED):
             list(pool.map(measure, candidates[start : start + _QUEUED]))
-    return {kind: range_for(extents[kind], kind) for kind in sorted(extents)}
+    return ranges_for(extents)
 
 
 def _may_be_deep(source: Source) -> bool:

@@ -15,6 +15,8 @@ Extent = tuple[float, float]
 UINT16, INT, FLOAT = "uint16", "int", "float"
 STATED = "stated"
 """The kind of the files that state their own range. Only a fixed range takes the place of theirs."""
+UNIT = "unit"
+"""Floats from 0 to 1, in a data set whose other floats are so much larger that these would be black."""
 FULL = 0.0, 65535.0
 WHITES = 1, 255, 1023, 4095, 16383, 65535
 
@@ -55,6 +57,16 @@ def range_for(extent: Extent, kind: str) -> tuple[float, float]:
     digits = -math.floor(math.log10((high - low) / 5))
     step = 10.0**-digits
     return round(math.floor(low / step) * step, digits), round(math.ceil(high / step) * step, digits)
+
+
+def is_unit(extent: Extent, kind: str) -> bool:
+    return kind == FLOAT and extent[0] < extent[1] and range_for(extent, kind) == (0, 1)
+
+
+def ranges_for(extents: Mapping[str, Extent]) -> dict[str, tuple[float, float]]:
+    """`UNIT` pictures count under `FLOAT` as well."""
+    found = {kind: range_for(extents[kind], kind) for kind in sorted(extents) if kind != UNIT}
+    return found | {UNIT: (0.0, 1.0)} if UNIT in extents and found[FLOAT][1] >= 255 else found
 
 
 def union(extents: Iterable[Extent]) -> Extent:

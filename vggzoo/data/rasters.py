@@ -63,10 +63,7 @@ class Raster:
 
     def eight_bits(self, known: Ranges) -> Image.Image:
         colours, alpha, mode = self._split()
-        if self.kind in known:
-            black, white = known[self.kind]
-        else:
-            black, white = (0, self.white) if self.white else ranges.range_for(self._extent(colours), self.kind)
+        black, white = self._range(colours, known)
         is_full = (black, white) == ranges.FULL and self.dtype.name == "uint16" and not self.white_is_zero
         high_byte = self.keeps_high_byte and is_full and mode != "L"
         pixels = np.zeros((*colours.shape[:2], Image.getmodebands(mode)), np.uint8)
@@ -76,6 +73,13 @@ class Raster:
             _scale(alpha, 0, self._opaque(alpha), out=pixels[..., -1:], high_byte=high_byte)
         del colours, alpha
         return Image.frombytes(mode, (pixels.shape[1], pixels.shape[0]), pixels.data)
+
+    def _range(self, colours: np.ndarray, known: Ranges) -> tuple[float, float]:
+        if ranges.UNIT in known and self.kind == ranges.FLOAT and ranges.is_unit(self._extent(colours), self.kind):
+            return known[ranges.UNIT]
+        if self.kind in known:
+            return known[self.kind]
+        return (0, self.white) if self.white else ranges.range_for(self._extent(colours), self.kind)
 
     def _split(self) -> tuple[np.ndarray, np.ndarray | None, str]:
         """The colours, the alpha and their mode."""

@@ -48,7 +48,7 @@ def raster_of(file: BinaryIO) -> Raster | None:
     try:
         tiff = tifffile.TiffFile(file, name="picture.tif", _multifile=False)  # OME can name other files to open
         page = tiff.pages.first
-    except (tifffile.TiffFileError, IndexError):
+    except Exception:  # Pillow puts up with other faults, and has the last word
         return None
     if page.photometric not in (_WHITE_IS_ZERO, _GREY, _RGB, _INKS) or page.dtype is None or page.dtype.kind == "b":
         return None
