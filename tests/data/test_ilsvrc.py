@@ -125,18 +125,31 @@ def test_blacklisted_pictures_keep_their_class_and_lose_their_boxes(kaggle):
 @pytest.mark.parametrize(
     ("path", "split", "as_stored"),
     [
-        ("val/{}/a.png", "val", True),
-        ("{}/a.png", None, True),
-        ("{}/train/a.png", "train", True),
+        ("val/{0}/{0}_1.JPEG", "val", True),
+        ("{}/ILSVRC2012_val_00000001.JPEG", None, True),
+        ("{0}/train/{0}_1.JPEG", "train", True),
+        ("val/{}/a.png", "val", False),
+        ("{}/a.png", None, False),
+        ("{0}/{0}_1.jpg", None, False),
+        ("{}/train/a.png", "train", False),
         ("x{}/a.png", None, False),
     ],
 )
-def test_synset_folders_are_read_as_stored(tmp_path, path, split, as_stored):
+def test_only_ilsvrcs_own_files_are_read_as_stored(tmp_path, path, split, as_stored):
     tree(
         tmp_path, path.format(FOX), path.format(TENCH), *[path.replace("train", "val").format(s) for s in (FOX, TENCH)]
     )
     dataset = open_dataset(tmp_path).subset(split)
     assert [label[-9:] for label in dataset.classes] == [TENCH, FOX] and dataset.as_stored == as_stored
+    (tmp_path / "list.csv").write_text(f"path,label\n{path.format(FOX)},{FOX}\n")
+    assert open_dataset(tmp_path / "list.csv").as_stored == as_stored
+
+
+def test_a_users_photos_under_synsets_follow_the_rules_for_any_folder(tmp_path):
+    twice = tree(tmp_path / "twice", f"train/{FOX}/a.png", f"val/{FOX}/b.png", f"valid/{FOX}/c.png")
+    assert [sample.split for sample in open_dataset(twice).samples] == ["train", "val", "val"]
+    loose = tree(tmp_path / "loose", f"train/{FOX}/a.png", f"train/{TENCH}/b.png", "c.png")
+    assert [sample.label for sample in open_dataset(loose).samples] == [None, TENCH, FOX]
 
 
 @pytest.mark.parametrize(

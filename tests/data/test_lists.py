@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.pictures import exif, save, scene, tree
-from vggzoo.data.datasets import Sample, open_dataset
+from vggzoo.data.datasets import ListOptions, Sample, open_dataset
+from vggzoo.data.table import read_table
 from vggzoo.errors import DataError
 
 CLEAN = "path,label,split\nimg/a.png,007,train\nimg/b c.png,NA,val\n"
@@ -134,7 +135,8 @@ def test_any_labels_written_by_the_csv_module_come_back(root, labels, delimiter,
     rows = [("Path", "Label"), *(("img\\a.png", label) for label in labels)]
     with (root / "written.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([row[i] for i in order] for row in rows)
-    assert open_dataset(root / "written.csv").samples == tuple(Sample("img/a.png", label or None) for label in labels)
+    table = read_table(root / "written.csv", ListOptions().worth)
+    assert (table.find("path").cells, table.find("label").cells) == (["img\\a.png"] * len(labels), labels)
 
 
 CELLS = st.sampled_from(["img/a.png", "", "0", "9", "1e400", "-3", "0.5", '"', "\0", "..", "x" * 5000])

@@ -5,18 +5,18 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from vggzoo.data.boxes import NoBoxes
-from vggzoo.data.columns import NO_OPTIONS, ListOptions
-from vggzoo.data.folders import read_folder
+from vggzoo.data.columns import NO_OPTIONS, ListOptions, is_none
 from vggzoo.data.ilsvrc import read_ilsvrc
-from vggzoo.data.lists import read_list
+from vggzoo.data.labels import require_one_spelling
+from vggzoo.data.lists import PictureList, read_list
+from vggzoo.data.metadata import no_list, read_folder
 from vggzoo.data.samples import Box, Dataset, Sample, Split
+from vggzoo.data.table import is_table
 from vggzoo.data.voc import read_voc
 from vggzoo.data.walk import pictures_by_folder
 from vggzoo.errors import DataError
 
 __all__ = ["Box", "Dataset", "ListOptions", "NoBoxes", "Sample", "Split", "find_images", "open_dataset"]
-
-_LIST_SUFFIXES = (".csv", ".tsv")
 
 
 def open_dataset(
@@ -29,16 +29,19 @@ def open_dataset(
     """Class folders with or without split folders above them, a flat folder, a CSV list, or ILSVRC.
 
     `splits` keeps only those, and spares listing ILSVRC's others. With `boxes` there is a row for each object, from a
-    list, from ILSVRC or from VOC's XML, and `NoBoxes` is raised if there are none.
+    list, from ILSVRC or from VOC's XML, and `NoBoxes` is raised if there are none. `options` settle what a list,
+    given or found in the folder, leaves unclear.
     """
     path = _existing(path)
     dataset: Dataset | None
-    if path.is_dir():
-        dataset = read_ilsvrc(path, splits, boxes) or (read_voc(path) if boxes else read_folder(path))
+    if path.is_dir() and options.flags:
+        dataset = read_folder(path, options)
+    elif path.is_dir():
+        dataset = read_ilsvrc(path, splits, boxes) or (read_voc(path) if boxes else read_folder(path, options))
     elif path.match("LOC_*_solution.csv"):
         raise DataError(f"{path} is one of Kaggle's tables for ILSVRC. Give the folder that it lies in.")
     elif is_list(path):
-        dataset = read_list(path)
+        dataset = read_list(path, options)
     elif boxes:
         dataset = None
     else:
@@ -50,7 +53,10 @@ def open_dataset(
             f"There are no boxes in {path}. Give a CSV list with the columns xmin, ymin, xmax and ymax, "
             "pictures with VOC's XML files, or ILSVRC with its XML files or Kaggle's tables."
         )
-    return dataset if splits is None else dataset.subset(*splits)
+    dataset = dataset if splits is None else dataset.subset(*splits)
+    if not is_none(options.label_column):
+        require_one_spelling(dataset)
+    return dataset
 
 
 def _has_boxes(dataset: Dataset) -> bool:
@@ -58,14 +64,19 @@ def _has_boxes(dataset: Dataset) -> bool:
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]], options: ListOptions = NO_OPTIONS) -> list[Path]:
-    """The pictures in files, folders of any shape and CSV lists: each once, in the order of `paths`."""
+    """The pictures in files, folders of any shape and CSV lists: each once, in the order of `paths`.
+
+    Of a list only the paths are read.
+    """
+    given = list(map(_existing, paths))
+    if options.flags and given and not any(map(is_list, given)):
+        raise no_list(given[0], options.flags)
     found: list[Path] = []
-    for path in map(_existing, paths):
+    for path in given:
         if path.is_dir():
             found += (path.joinpath(*at, name) for at, names in pictures_by_folder(path).items() for name in names)
         elif is_list(path):
-            listed = read_list(path)
-            found += map(listed.file, listed.samples)
+            found += PictureList(path, options).files()
         else:
             found.append(path)
     return list(dict.fromkeys(found))
@@ -80,4 +91,4 @@ def _existing(path: str | os.PathLike[str]) -> Path:
 
 
 def is_list(path: Path) -> bool:
-    return path.suffix.lower() in _LIST_SUFFIXES and path.is_file()
+    return is_table(path.name) and path.is_file()

@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 from pathlib import Path
 
-from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split, are_synsets, composed
-from vggzoo.data.walk import Folder, pictures_by_folder
+from vggzoo.data.roles import without_roles
+from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split, composed, first_few
+from vggzoo.data.walk import Folder, Pictures
 from vggzoo.errors import DataError
 
 Meanings = dict[Folder, tuple[str | None, Split | None]]
@@ -16,16 +18,33 @@ _NEVER_A_CLASS = {"test", "testing", "val", "validation"}
 _NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled"}
 
 
-def read_folder(root: Path) -> Dataset:
-    """A picture that lies in no class's folder is kept, without a label."""
-    pictures = pictures_by_folder(root)
-    meanings = _meanings(root, pictures.keys())
+def by_folder_names(root: Path, pictures: Pictures, roles: bool = True) -> Dataset:
+    """A picture that lies in no class's folder is kept, without a label. With `roles`, `images` and shards are none."""
+    short = without_roles(pictures) if roles else {folder: folder for folder in pictures}
+    passed = {name for folder in pictures for name in folder if name not in short[folder]}
+    levels = map(set, zip(*pictures, strict=False))
+    above = (name for (name,) in takewhile(lambda names: len(names) == 1 and names <= passed, levels))
+    meanings = _meanings(root.joinpath(*above), list(dict.fromkeys(short.values())))
     samples: list[Sample] = []
     for folder, names in pictures.items():
         prefix = "".join(f"{name}/" for name in folder)
-        label, split = meanings.get(folder, (None, None))
+        label, split = meanings.get(short[folder], (None, None))
         samples += (Sample(prefix + name, label and composed(label), split) for name in names)
-    return Dataset(root, tuple(samples), are_synsets(samples))
+    if not passed:
+        return Dataset(root, tuple(samples))
+    no_labels = (
+        f"{root} has no class folders, and so no labels: {first_few(sorted(passed), 3)} can be no class. Put the "
+        "pictures in a folder for each class, or give a CSV list with the columns path and label."
+        + " If those are the classes after all, add --label-column none."
+        * (len(passed) > 1)
+    )
+    return Dataset(root, tuple(samples), no_labels=no_labels)
+
+
+def split_named(name: str) -> Split | None:
+    """The split in the name of a folder or a list, such as train_images or val_labels."""
+    match = _SPLIT_FOLDER.fullmatch(re.sub(r"[_ -]?(labels|annotations|list)$", "", name.strip().casefold()))
+    return SPLIT_NAMES[match[2]] if match and not match[1] else None
 
 
 def _meanings(root: Path, folders: Collection[Folder]) -> Meanings:

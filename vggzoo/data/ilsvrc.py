@@ -6,11 +6,12 @@ from pathlib import Path
 
 from vggzoo.data.formats import is_picture
 from vggzoo.data.ilsvrc_truth import Truth
-from vggzoo.data.samples import SPLIT_NAMES, SYNSET, Dataset, Sample, Split
+from vggzoo.data.samples import SPLIT_NAMES, SYNSET, Dataset, Sample, Split, are_ilsvrc
 from vggzoo.data.walk import is_folder, pictures_by_folder, visible_entries
 from vggzoo.errors import DataError
 
 _PICTURE = re.compile(r"ILSVRC2012_(val|test)_\d{8}\.\w+")
+_TRAINING_PICTURE = re.compile(rf"{SYNSET.pattern}_\d+\.\w+")
 _ARCHIVE = "ilsvrc2012_img_"
 
 Folders = dict[Split | None, Path]
@@ -24,7 +25,8 @@ def read_ilsvrc(root: Path, splits: Collection[Split | None] | None, boxes: bool
     for split, folder in folders.items():
         if splits is None or split in splits:
             samples += _samples(root, folder, split, boxes)
-    return Dataset(root, tuple(samples), as_stored=True)
+    # ILSVRC's boxes are in the stored pixels. A user's photos among its files are to be read upright.
+    return Dataset(root, tuple(samples), as_stored=are_ilsvrc(samples) or any(sample.box for sample in samples))
 
 
 def _folders(root: Path) -> Folders:
@@ -50,7 +52,10 @@ def _folders(root: Path) -> Folders:
 
 
 def _holds_ilsvrc(folder: Path) -> bool | None:
-    """Whether it holds only synsets' folders or only ILSVRC's numbered pictures. None if it holds no pictures."""
+    """Whether it holds only ILSVRC's numbered pictures, or only synsets' folders of which the first has its files.
+
+    None if it holds no pictures.
+    """
     found = None
     for entry in visible_entries(folder):
         if is_folder(entry) and not SYNSET.fullmatch(entry.name) and not _has_pictures(Path(entry.path)):
@@ -58,8 +63,18 @@ def _holds_ilsvrc(folder: Path) -> bool | None:
         if is_folder(entry) or (not entry.name.endswith((".xml", ".tar")) and is_picture(entry.path)):
             if not (SYNSET if is_folder(entry) else _PICTURE).fullmatch(entry.name):
                 return False
-            found = True
+            found = found or not is_folder(entry) or _has_ilsvrc_names(Path(entry.path))
+            if found is False:
+                return False
     return found
+
+
+def _has_ilsvrc_names(synset: Path) -> bool | None:
+    """A user's own photos may lie under synsets' names too. None if there are no pictures."""
+    names = (entry.name for entry in visible_entries(synset) if not entry.name.endswith(".xml"))
+    if any(_PICTURE.fullmatch(name) or _TRAINING_PICTURE.fullmatch(name) for name in names):
+        return True
+    return False if _has_pictures(synset) else None
 
 
 def _has_pictures(folder: Path) -> bool:

@@ -17,13 +17,12 @@ from vggzoo.data.annotations import read_annotation
 from vggzoo.data.boxes import parse_box, rescaled
 from vggzoo.data.images import UnreadableImage, stored_form
 from vggzoo.data.samples import SYNSET, Box
-from vggzoo.data.table import read_rows, read_text
+from vggzoo.data.table import read_table, read_text
 from vggzoo.errors import DataError
 
 Objects = list[tuple[str, Box]]
 
 _VAL = "ILSVRC2012_val_"
-_KAGGLE_COLUMNS = {"ImageId": ("imageid",), "PredictionString": ("predictionstring",)}
 _DEVKIT_FILES = (r"meta(_clsloc)?\.mat", r"ILSVRC201[2-7]_(clsloc_)?validation_ground_truth\.txt")
 _LEVELS = 4  # from Kaggle's ILSVRC/Data/CLS-LOC/val up to its tables
 
@@ -113,15 +112,21 @@ def _sorted(box: Box) -> Box:
 
 
 def _kaggle_rows(file: Path) -> Iterator[tuple[str, Objects]]:
-    for number, row in read_rows(file, _KAGGLE_COLUMNS):
-        words = row.get("PredictionString", "").split()
+    table = read_table(file, lambda headings: len(headings & {"imageid", "predictionstring"}))
+    stems, strings = table.find("ImageId"), table.find("PredictionString")
+    if not (stems and strings):
+        raise table.question(
+            f'has no column named "{"PredictionString" if stems else "ImageId"}"', "Download it again."
+        )
+    for row, stem in enumerate(stems.cells):
+        words = strings.cells[row].split()
         try:
             if not words or len(words) % 5 or not all(map(SYNSET.fullmatch, words[::5])):
                 raise DataError("its PredictionString must be a synset and four numbers for each object.")
             objects = [(words[at], parse_box(words[at + 1 : at + 5], first=0)) for at in range(0, len(words), 5)]
         except DataError as error:
-            raise DataError(f"{file}, row {number}: {error}") from None
-        yield row["ImageId"], objects
+            raise table.error(row, error) from None
+        yield stem, objects
 
 
 def _devkit_files(devkit: Path) -> Iterator[tuple[str, bytes]]:

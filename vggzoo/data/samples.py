@@ -15,6 +15,7 @@ Box = tuple[float, float, float, float]
 
 SYNSET = re.compile(r"n\d{8}")
 """WordNet's name for one of ImageNet's classes."""
+_ILSVRC_FILE = re.compile(rf"ILSVRC2012_(val|test)_\d{{8}}\.\w+|{SYNSET.pattern}_\d+\.JPEG")
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -61,9 +62,9 @@ class Sample:
     """(x0, y0, x1, y1): edges between the pixels of the picture as it is read, from 0, so the width is x1 − x0."""
 
 
-def are_synsets(samples: Iterable[Sample]) -> bool:
-    labels = {sample.label for sample in samples if sample.label}
-    return bool(labels) and all(map(SYNSET.fullmatch, labels))
+def are_ilsvrc(samples: Sequence[Sample]) -> bool:
+    """Whether these are ILSVRC's own files, by their names, and without boxes that a user drew on them upright."""
+    return all(not sample.box and _ILSVRC_FILE.fullmatch(sample.path.rpartition("/")[2]) for sample in samples)
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,13 @@ class Dataset:
     root: Path
     samples: tuple[Sample, ...]
     as_stored: bool = False
-    """Whether to ignore EXIF rotation and colour profiles, as published figures on ILSVRC's synsets do."""
+    """Whether to ignore EXIF rotation and colour profiles, as published figures on ILSVRC's own files do."""
     remarks: tuple[str, ...] = ()
     """Lines for a command to print: which columns were used, and what was left out."""
     source: Path | None = None
     """The list that was read."""
+    no_labels: str | None = None
+    """What to say if labels are needed and there are none, where the reader knows the cause."""
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
@@ -94,10 +97,10 @@ class Dataset:
     def require_classes(self) -> None:
         """Raise a `DataError` unless there are classes to tell apart."""
         if not self.classes:
-            lists = sorted(path for path in self.root.glob("[!.]*.csv"))
             raise DataError(
-                f"The pictures in {self.root} have no labels. Put them in a folder for each class, or give a CSV list "
-                "with the columns path and label." + (f" Is {lists[0]} meant to be that list?" if lists else "")
+                self.no_labels
+                or f"The pictures in {self.root} have no labels. Put them in a folder for each class, or give a CSV "
+                "list with the columns path and label."
             )
         if len(self.classes) == 1:
             raise DataError(f'{self.root} has one class, "{self.classes[0]}". {self._way_to_more_classes()}')

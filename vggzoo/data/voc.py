@@ -6,9 +6,10 @@ from pathlib import Path
 
 from vggzoo.data.annotations import read_annotation
 from vggzoo.data.boxes import ordered, rescaled, within
-from vggzoo.data.folders import read_folder
+from vggzoo.data.folders import by_folder_names
 from vggzoo.data.images import UnreadableImage, stored_form
 from vggzoo.data.orientation import UPRIGHT
+from vggzoo.data.roles import without_masks
 from vggzoo.data.samples import SPLIT_NAMES, Box, Dataset, Sample, Split, composed
 from vggzoo.data.table import read_text
 from vggzoo.data.walk import pictures_by_folder
@@ -27,7 +28,7 @@ def read_voc(path: Path) -> Dataset | None:
     root = roots[0] if roots else path
     if not any(root.rglob("[!.]*.xml")):
         return None
-    pictures = _listed(root) if roots else read_folder(root).samples
+    pictures = _listed(root) if roots else by_folder_names(root, without_masks(root, pictures_by_folder(root))).samples
     owners: dict[Path, str] = {}
     samples = tuple(
         row for sample in pictures for row in _objects(root, sample, owners) or [replace(sample, label=None)]

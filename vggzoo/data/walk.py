@@ -6,21 +6,40 @@ from pathlib import Path
 
 from vggzoo.data.formats import is_picture
 from vggzoo.data.samples import composed
+from vggzoo.data.table import is_table
 from vggzoo.errors import DataError
 
 Folder = tuple[str, ...]
 """The names that lead from the root to a folder."""
+Pictures = dict[Folder, list[str]]
+"""The names of the pictures in each folder that has any."""
 
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
 
-def pictures_by_folder(root: Path, deep: bool = True) -> dict[Folder, list[str]]:
-    """The names of the pictures in each folder that has any, in an order that the file system does not affect.
+def pictures_by_folder(root: Path, deep: bool = True) -> Pictures:
+    return require_pictures(root, contents(root, deep)[0])
+
+
+def require_pictures(root: Path, pictures: Pictures) -> Pictures:
+    if not pictures:
+        raise DataError(
+            f"There are no pictures in {root}. Give a folder of pictures or of class folders, or a CSV list."
+        )
+    return pictures
+
+
+def paths_of(pictures: Pictures) -> list[str]:
+    return ["/".join((*folder, name)) for folder, names in pictures.items() for name in names]
+
+
+def contents(root: Path, deep: bool = True) -> tuple[Pictures, list[Path]]:
+    """The pictures and the tables, in an order that the file system does not affect.
 
     A folder is listed once, however many links lead to it, and under its own name if that lies within the root.
     Unless `deep`, only the root is.
     """
-    found = {}
+    found, tables = {}, []
     seen = set(root.resolve().parents)
     waiting: deque[Folder] = deque([()])
     while waiting:
@@ -34,6 +53,8 @@ def pictures_by_folder(root: Path, deep: bool = True) -> dict[Folder, list[str]]
             if not is_folder(entry):
                 if is_picture(entry.path):
                     names.append(entry.name)
+                elif is_table(entry.name) and entry.is_file():
+                    tables.append(path / entry.name)
             elif not deep:
                 continue
             elif entry.is_symlink():
@@ -42,11 +63,8 @@ def pictures_by_folder(root: Path, deep: bool = True) -> dict[Folder, list[str]]
                 waiting.appendleft((*folder, entry.name))
         if names:
             found[folder] = names
-    if not found:
-        raise DataError(
-            f"There are no pictures in {root}. Give a folder of pictures or of class folders, or a CSV list."
-        )
-    return {folder: found[folder] for folder in sorted(found, key=lambda names: [_in_order(name) for name in names])}
+    folders = sorted(found, key=lambda names: [_in_order(name) for name in names])
+    return {folder: found[folder] for folder in folders}, sorted(tables)
 
 
 def _is_a_run(path: Path) -> bool:
