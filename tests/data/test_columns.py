@@ -88,6 +88,7 @@ def test_ordinary_columns_are_named_in_one_line_and_not_asked_about(root):
         ({"farm_id": "a/a/b/b/c/c"}, "group", list("aabbcc")),
         ({"person_id": "a/a/a/b/b/b"}, "group", list("aaabbb")),
         ({"my use": "train/train/test/train/train/test"}, "split", [T, T, X, T, T, X]),
+        ({"set": "train/train/val/train/train/val", "use": "test/train/test/train/train/test"}, "split", [T, T, V] * 2),
         ({"valid": "0/0/1/0/0/1"}, "split", [T, T, V, T, T, V]),
         ({"split": "train/train/val/train/train/val", "is_valid": "1/0/0/0/0/1"}, "split", [T, T, V, T, T, V]),
         ({"lesion_id": "1/2/1/2/1/2", "patient_id": "a/a/b/b/c/c"}, "group", list("121212")),
@@ -140,7 +141,9 @@ def test_a_flag_without_a_list_is_an_error(tmp_path):
         ({"label": "rust/leaf spot/rust; leaf spot"}, "rust/leaf spot/leaf spot+rust"),
         ({"label": "rust,scab/scab, rust/healthy"}, "rust+scab/rust+scab/healthy"),
         ({"label": """['hot dog', "cat's toy"]/['hot']/[]"""}, "cat's toy+hot dog/hot/-"),
-        ({"label": "[1, 2]/[2]"}, "1+2/2"),
+        ({"label": "[1, 2]/[2]/[3 1]"}, "1+2/2/1+3"),
+        ({"label": r'["cr\u00e8me", " ant "]/ant'}, "ant+cr\xe8me/ant"),
+        ({"species_id": "0/1", "species": "a/b"}, "a/b"),
         ({"tags": "a b/a b c/a c/a d/a b d/a c d/a b c d"}, "a+b/a+b+c/a+c/a+d/a+b+d/a+c+d/a+b+c+d"),
     ],
 )
@@ -174,7 +177,10 @@ def test_an_unclear_cell_is_asked_about_and_both_spellings_offered_work(root, ce
     assert labels_by_picture(write(root, label=["rust", "scab", several])).count("+") == 1
 
 
-@pytest.mark.parametrize("names", [("Ant", "ant"), ("sea lion", "sea_lion"), ("T-shirt", "tshirt"), ("A", "a")])
+@pytest.mark.parametrize(
+    "names",
+    [("Ant", "ant"), ("sea lion", "sea_lion"), ("T-shirt", "tshirt"), ("A", "a"), ("ant", "ant."), ("ant", "\uff41nt")],
+)
 def test_one_class_spelt_twice_is_refused_with_both_spellings(root, names):
     with pytest.raises(DataError, match='"{}" and "{}"'.format(*names)):
         open_dataset(write(root, label=[*names, "crab"]))

@@ -56,6 +56,11 @@ class ListOptions:
         """Those that were given, as the command line spells them."""
         return [f"--{field.name.replace('_', '-')}" for field in fields(self) if getattr(self, field.name) is not None]
 
+    @property
+    def list_flags(self) -> list[str]:
+        """Those that need a list. With --label-column none, a folder's names are enough."""
+        return [flag for flag in self.flags if flag != "--label-column" or not is_none(self.label_column)]
+
     def worth(self, headings: set[str]) -> int:
         """How much a line with these cells looks like the header."""
         paths = {plain(self.path_column)} if self.path_column else set(PATHS)
@@ -129,6 +134,7 @@ class Columns:
         if column := self.table.find(*(name for name in LABELS if any(column.name == name for column in free))):
             return [column], Certainty.PLAIN
         if likely := [column for column in free if _LIKELY_LABEL.fullmatch(column.name)]:
+            likely = [column for column in likely if not column.name.endswith(("id", "idx", "index"))] or likely
             return (likely, Certainty.LIKELY) if len(likely) == 1 else ([], Certainty.NONE)
         # Among columns of 0 and 1, "train" is a vehicle.
         hot = [column for column in free if _is_flag(column) and (column.name == "train" or not _flagged(column))]
@@ -182,7 +188,8 @@ class Columns:
 
     def _split_columns(self) -> list[Column]:
         if found := list(filter(_is_split, self.free)):
-            return found
+            rivals = [c for c in self.free if _has_split_words(c) and _WORDS.keys() >= set(map(plain, c.values))]
+            return list(dict.fromkeys(found + rivals))
         for column in filter(_is_unclear_split, self.free):
             if _has_split_words(column) or _flagged(column):
                 fix = f"Add {flag('split', column)} if it is"

@@ -34,7 +34,7 @@ def open_dataset(
     """
     path = _existing(path)
     dataset: Dataset | None
-    if path.is_dir() and options.flags:
+    if path.is_dir() and options.list_flags:
         dataset = read_folder(path, options)
     elif path.is_dir():
         dataset = read_ilsvrc(path, splits, boxes) or (read_voc(path) if boxes else read_folder(path, options))

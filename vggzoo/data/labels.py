@@ -1,17 +1,21 @@
 """From labels as people write them to classes: several in one cell, and one spelt in two ways."""
 
+import json
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Literal
 
 from vggzoo.data.samples import Dataset, composed
+from vggzoo.data.table import trimmed
 from vggzoo.errors import DataError
 
 Parts = dict[str, tuple[str, ...]]
 """Each distinct cell, and what it would be parted into."""
 
 _SEPARATORS = (r"\|", "[;,]", r"\s")
+_QUOTED_LIST = re.compile(r"""\[\s*['"].*['"]\s*]""", re.DOTALL)
 _QUOTED = re.compile(r"""(['"])(.*?)\1""")
 
 
@@ -28,19 +32,15 @@ def _whole(name: str) -> str:
 
 def labels_in(cells: Collection[str], plural: bool) -> Parts:
     """The labels in each cell, judged from the whole column. `plural` is whether its heading is, as "tags" is."""
-    inner = {cell: cell for cell in sorted(cells)}
+    if any(map(_QUOTED_LIST.fullmatch, cells)):
+        return {cell: _items(cell) for cell in cells}
     if cells and all(cell[0] + cell[-1] == "[]" for cell in cells):
-        if any(_QUOTED.match(cell, 1) for cell in cells):
-            return {cell: tuple(name for _, name in _QUOTED.findall(cell) if name) for cell in cells}
-        inner = {cell: cell[1:-1] for cell in inner}
-        parts = _parted(inner, "," if any("," in cell for cell in cells) else r"\s")
+        parts = {cell: _parted(cell[1:-1], "," if "," in cell else r"\s(?=\d)(?<=\d\s)") for cell in sorted(cells)}
         if vector := next((cell for cell, names in parts.items() if len(set(names)) < len(names)), None):
-            raise DataError(
-                f"{vector} repeats a label. Write the names of the classes, or a column of 0 and 1 for each."
-            )
+            raise DataError(f"{vector} repeats a label. Write the classes' names, or a column of 0 and 1 for each.")
         return parts
     for separator in _SEPARATORS:
-        parts = _parted(inner, separator)
+        parts = {cell: _parted(cell, separator) for cell in sorted(cells)}
         verdict = _verdict(parts, separator, plural)
         if verdict == "several":
             return parts
@@ -53,8 +53,19 @@ def labels_in(cells: Collection[str], plural: bool) -> Parts:
     return {cell: (cell,) for cell in cells}
 
 
-def _parted(cells: dict[str, str], separator: str) -> Parts:
-    return {cell: tuple(filter(None, map(str.strip, re.split(separator, text)))) for cell, text in cells.items()}
+def _parted(cell: str, separator: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, re.split(separator, cell))))
+
+
+def _items(cell: str) -> tuple[str, ...]:
+    """Of a list as JSON, Python or NumPy writes it. Any other cell is one label."""
+    if cell[0] + cell[-1] != "[]":
+        return (cell,)
+    try:
+        items = json.loads(cell)
+    except (ValueError, RecursionError):
+        items = [name for _, name in _QUOTED.findall(cell)] or cell[1:-1].split(",")
+    return tuple(filter(None, (composed(trimmed(str(item))) for item in items)))
 
 
 def _verdict(parts: Parts, separator: str, plural: bool) -> Literal["one", "several", "unclear"]:
@@ -92,7 +103,7 @@ def require_one_spelling(dataset: Dataset) -> None:
     """Refuse `Ant` beside `ant`. Capital and small letters are classes, if they are folders or if several pair up."""
     spellings = defaultdict(list)
     for name in dataset.classes:
-        spellings[_sound(name).casefold()].append(name)
+        spellings[_key(name).casefold()].append(name)
     twins = [names for names in spellings.values() if len(names) > 1]
     letters = [names for names in twins if len({_with_capital_letters(name) for name in names}) == len(names)]
     if not dataset.source or len(letters) > 1 or len(spellings) == 1:
@@ -107,8 +118,9 @@ def require_one_spelling(dataset: Dataset) -> None:
     )
 
 
-def _sound(name: str) -> str:
-    """Without the gaps between letters. Those beside a digit matter: 1_11 is not 11_1."""
+def _key(name: str) -> str:
+    """Without a full stop or the gaps between letters. Gaps beside a digit matter: 1_11 is not 11_1."""
+    name = unicodedata.normalize("NFKC", name).removesuffix(".")
     return re.sub(r"[\s_]+", " ", re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])", "", _whole(name))).strip()
 
 

@@ -30,7 +30,7 @@ def read_folder(root: Path, options: ListOptions) -> Dataset:
     every, files = contents(root)
     files = [file for file in files if _may_be_about_all(file.relative_to(root))]
     by_names = is_none(options.label_column)
-    flags = [flag for flag in options.flags if not (by_names and flag == "--label-column")]
+    flags = options.list_flags
     if options.images and len(files) == 1:
         return read_list(files[0], options)
     if flags and (options.images or not files):

@@ -81,9 +81,9 @@ def read_table(path: Path, worth: Callable[[set[str]], int]) -> Table:
     else:
         start, delimiter, header = _find_header(lines, worth)
         rows = list(_csv_rows(path, lines, start + 1, delimiter, len(header)))
-    rows = [(number, [*map(_trimmed, cells), *[""] * (len(header) - len(cells))]) for number, cells in rows]
+    rows = [(number, [*map(trimmed, cells), *[""] * (len(header) - len(cells))]) for number, cells in rows]
     rows = [row for row in rows if any(row[1])]
-    headings = enumerate(map(_trimmed, header))
+    headings = enumerate(map(trimmed, header))
     columns = [Column(heading, [cells[at] for _, cells in rows]) for at, heading in headings if heading]
     return Table(path, columns, [number for number, _ in rows])
 
@@ -97,7 +97,7 @@ def read_text(path: Path) -> str:
         raise UnreadableTable(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _trimmed(cell: str) -> str:
+def trimmed(cell: str) -> str:
     return cell.strip(_INVISIBLE).strip()
 
 
@@ -120,7 +120,7 @@ def _csv_rows(path: Path, lines: list[str], number: int, delimiter: str, width: 
     try:
         for cells in csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True, strict=True):
             number += 1
-            if any(map(_trimmed, cells[width:])):
+            if any(map(trimmed, cells[width:])):
                 raise UnreadableTable(
                     f"{path}, row {number}: it has more cells than the header. Quote a name that holds {delimiter!r}."
                 )
@@ -133,7 +133,7 @@ def _json_rows(path: Path, lines: list[str]) -> tuple[list[str], list[Row]]:
     records = {}
     for number, line in enumerate(lines, start=1):
         try:
-            records[number] = {**json.loads(_trimmed(line) or "{}")}
+            records[number] = {**json.loads(trimmed(line) or "{}")}
         except (ValueError, TypeError, RecursionError):
             raise UnreadableTable(f'{path}, row {number}: it is no JSON object, such as {{"path": "a.jpg"}}.') from None
     header = list(dict.fromkeys(key for record in records.values() for key in record))

@@ -53,7 +53,7 @@ def contents(root: Path, deep: bool = True) -> tuple[Pictures, list[Path]]:
             if not is_folder(entry):
                 if is_picture(entry.path):
                     names.append(entry.name)
-                elif is_table(entry.name) and entry.is_file():
+                elif is_table(entry.name) and os.path.isfile(entry):  # noqa: PTH113
                     tables.append(path / entry.name)
             elif not deep:
                 continue
