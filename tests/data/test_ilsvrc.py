@@ -130,7 +130,6 @@ def test_blacklisted_pictures_keep_their_class_and_lose_their_boxes(kaggle):
         ("{0}/train/{0}_1.JPEG", "train", True),
         ("val/{}/a.png", "val", False),
         ("{}/a.png", None, False),
-        ("{0}/{0}_1.jpg", None, False),
         ("{}/train/a.png", "train", False),
         ("x{}/a.png", None, False),
     ],

@@ -1,17 +1,17 @@
 """ILSVRC's pictures, as Kaggle, the official archives and people's own scripts lay them out."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from vggzoo.data.formats import is_picture
 from vggzoo.data.ilsvrc_truth import Truth
-from vggzoo.data.samples import SPLIT_NAMES, SYNSET, Dataset, Sample, Split, are_ilsvrc
+from vggzoo.data.reading import ILSVRC, are_named_as
+from vggzoo.data.samples import SPLIT_NAMES, SYNSET, Dataset, Sample, Split
 from vggzoo.data.walk import is_folder, pictures_by_folder, visible_entries
 from vggzoo.errors import DataError
 
 _PICTURE = re.compile(r"ILSVRC2012_(val|test)_\d{8}\.\w+")
-_TRAINING_PICTURE = re.compile(rf"{SYNSET.pattern}_\d+\.\w+")
 _ARCHIVE = "ilsvrc2012_img_"
 
 Folders = dict[Split | None, Path]
@@ -27,6 +27,11 @@ def read_ilsvrc(root: Path, splits: Collection[Split | None] | None, boxes: bool
             samples += _samples(root, folder, split, boxes)
     # ILSVRC's boxes are in the stored pixels. A user's photos among its files are to be read upright.
     return Dataset(root, tuple(samples), as_stored=are_ilsvrc(samples) or any(sample.box for sample in samples))
+
+
+def are_ilsvrc(samples: Sequence[Sample]) -> bool:
+    """Whether these are ILSVRC's own files, by their names, and without boxes that a user drew on them upright."""
+    return are_named_as(ILSVRC, (sample.path for sample in samples)) and not any(sample.box for sample in samples)
 
 
 def _folders(root: Path) -> Folders:
@@ -72,7 +77,7 @@ def _holds_ilsvrc(folder: Path) -> bool | None:
 def _has_ilsvrc_names(synset: Path) -> bool | None:
     """A user's own photos may lie under synsets' names too. None if there are no pictures."""
     names = (entry.name for entry in visible_entries(synset) if not entry.name.endswith(".xml"))
-    if any(_PICTURE.fullmatch(name) or _TRAINING_PICTURE.fullmatch(name) for name in names):
+    if any(map(ILSVRC.fullmatch, names)):
         return True
     return False if _has_pictures(synset) else None
 

@@ -13,9 +13,10 @@ from pathlib import Path
 from vggzoo.data.boxes import CORNERS, ordered, parse_box, within
 from vggzoo.data.columns import PATHS, Columns, ListOptions, flag, named
 from vggzoo.data.folders import split_named
+from vggzoo.data.ilsvrc import are_ilsvrc
 from vggzoo.data.images import UnreadableImage, upright_size
 from vggzoo.data.roles import is_mask_name, without_masks
-from vggzoo.data.samples import Box, Dataset, Sample, Split, are_ilsvrc, composed
+from vggzoo.data.samples import Box, Dataset, Sample, Split, composed
 from vggzoo.data.table import Column, read_table
 from vggzoo.data.walk import paths_of, pictures_by_folder
 from vggzoo.errors import DataError

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from vggzoo.data.columns import Certainty, ListOptions, is_none
 from vggzoo.data.folders import by_folder_names, split_named
+from vggzoo.data.ilsvrc import are_ilsvrc
 from vggzoo.data.lists import PictureList, read_list
 from vggzoo.data.roles import is_mask_name, without_masks
-from vggzoo.data.samples import Dataset, Sample, are_ilsvrc, first_few
+from vggzoo.data.samples import Dataset, Sample, first_few
 from vggzoo.data.table import UnreadableTable, plain
 from vggzoo.data.walk import contents, paths_of, require_pictures
 from vggzoo.errors import DataError

@@ -15,7 +15,6 @@ Box = tuple[float, float, float, float]
 
 SYNSET = re.compile(r"n\d{8}")
 """WordNet's name for one of ImageNet's classes."""
-_ILSVRC_FILE = re.compile(rf"ILSVRC2012_(val|test)_\d{{8}}\.\w+|{SYNSET.pattern}_\d+\.JPEG")
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -60,11 +59,6 @@ class Sample:
     """Shared by pictures that belong together, such as those of one patient."""
     box: Box | None = None
     """(x0, y0, x1, y1): edges between the pixels of the picture as it is read, from 0, so the width is x1 − x0."""
-
-
-def are_ilsvrc(samples: Sequence[Sample]) -> bool:
-    """Whether these are ILSVRC's own files, by their names, and without boxes that a user drew on them upright."""
-    return all(not sample.box and _ILSVRC_FILE.fullmatch(sample.path.rpartition("/")[2]) for sample in samples)
 
 
 @dataclass(frozen=True)
