@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 import shutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 from vggzoo.models.names import named_layers
 
 TOKEN = "stand-in-token"
+LICENCES = ("apache-2.0", "bsd-3-clause", "cc-by-4.0", "mit", "other", "unknown")
 
 
 class StandInHub(ThreadingHTTPServer):
@@ -29,6 +31,7 @@ class StandInHub(ThreadingHTTPServer):
         self.private = set()
         self.requests = []
         self.truncating = False
+        self.refusals = []
         Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
     @property
@@ -57,6 +60,10 @@ class StandInHub(ThreadingHTTPServer):
         }
         for name, value in read_on_import.items():
             monkeypatch.setattr(constants, name, value)
+
+    def refuse(self, request, status, headers=(), message="No.", times=1):
+        """Answer so to the next requests whose "METHOD path" holds `request`."""
+        self.refusals += [(request, {"error": message}, status, None, dict(headers))] * times
 
     def files(self, repo):
         return next(reversed(self.history.get(repo, {}).values()), {})
@@ -100,15 +107,24 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         self.server.requests.append(f"{self.command} {self.path}")
 
-    def answer(self, content=None, status=200, error=None):
+    def answer(self, content=None, status=200, error=None, headers=None):
         body = json.dumps(content or {}).encode()
         self.send_response(status)
         self.send_header("Content-Length", len(body))
         if error:
             self.send_header("X-Error-Code", error)
+        for name, value in ({"Content-Type": "application/json"} | (headers or {})).items():
+            self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
+
+    def refused(self):
+        refusal = next((one for one in self.server.refusals if one[0] in f"{self.command} {self.path}"), None)
+        if refusal:
+            self.server.refusals.remove(refusal)
+            self.answer(*refusal[1:])
+        return refusal
 
     @property
     def signed_in(self):
@@ -118,6 +134,8 @@ class _Handler(BaseHTTPRequestHandler):
         return self.rfile.read(int(self.headers["Content-Length"]))
 
     def do_GET(self):
+        if self.refused():
+            return None
         repo, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         history = self.server.history.get(repo)
@@ -149,12 +167,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body, hub, path = self.body(), self.server, self.path.partition("?")[0]
+        if self.refused():
+            return
         if not self.signed_in:
             self.answer({"error": "Invalid username or password."}, status=401)
         elif path == "/api/repos/create":
             self.create(json.loads(body))
         elif path == "/api/validate-yaml":
-            self.answer()
+            listed = re.search("^license: (.*)$", json.loads(body)["content"], re.MULTILINE)[1] in LICENCES
+            errors = [] if listed else [{"message": f'"license" must be one of [{", ".join(LICENCES)}]'}]
+            self.answer({"errors": errors}, status=200 if listed else 400)
         elif "/preupload/" in path:
             files = [
                 {

@@ -45,6 +45,16 @@ def test_how_pictures_were_read_stays_with_the_model(tmp_path, narrow_model):
     assert load_model(tmp_path / "b").pretrained_cfg["reading"] == reading
 
 
+@pytest.mark.parametrize("classes", [0, 2])
+def test_the_stored_arguments_leave_the_number_of_classes_to_the_caller(tmp_path, classes):
+    """transformers builds the net by the first of these calls."""
+    save_folder(seeded("vgg_narrow_a", num_classes=classes, ceil_pooling=True), tmp_path, **WHOSE)
+    config = json.loads((tmp_path / "config.json").read_text())
+    model = timm.create_model(config["architecture"], num_classes=config["num_classes"], **config["model_args"])
+    for each in model, load_model(tmp_path), timm.create_model(f"local-dir:{tmp_path}", pretrained=True):
+        assert (each.num_classes, each.features[-1].ceil_mode) == (classes, True)
+
+
 def test_new_classes_lose_the_old_names(tmp_path):
     save_folder(seeded("vgg_narrow_a", num_classes=2), tmp_path, **WHOSE, class_names=["a", "b"])
     assert "label_names" not in load_model(tmp_path, num_classes=3).pretrained_cfg

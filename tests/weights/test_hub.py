@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import time
+from email.utils import formatdate
 
 import pytest
 import timm
@@ -70,6 +72,74 @@ def test_a_push_that_cannot_work_says_why(hub, vggzoo_cli, narrow_model, monkeyp
     assert "hf auth login" in refusal("me/net")
     hub.stop()
     assert f"Cannot reach {hub.url} to upload me/net" in refusal("me/net")
+
+
+@pytest.mark.parametrize(("licence", "listed"), [("acme-research-1.0", "other"), ("MIT", "mit")])
+def test_any_licence_can_be_pushed(licence, listed, hub, vggzoo_cli, narrow_model):
+    assert vggzoo_cli("weights", "push", narrow_model, "me/net", "--licence", licence).status == 0
+    card = ModelCard(hub.files("me/net")["README.md"].read_text(encoding="utf-8"))
+    assert card.data.license == listed
+    assert f"| Licence | {licence} |" in card.text
+    assert load_model("hf-hub:me/net").pretrained_cfg["license"] == licence
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(time, "sleep", seconds.append)
+    return seconds
+
+
+@pytest.mark.filterwarnings("ignore:The Hub is limiting")
+@pytest.mark.parametrize(
+    ("headers", "expected"),
+    [({"Retry-After": "7"}, [7, 7]), ({"RateLimit": '"resolvers";r=0;t=55'}, [55, 55]), ({}, [1, 2])],
+)
+def test_a_rate_limit_is_waited_out(headers, expected, hub, narrow_model, waits):
+    hub.commit_folder("me/net", narrow_model)
+    hub.refuse("model.safetensors", 429, headers, times=2)
+    torch.testing.assert_close(load_model("hf-hub:me/net")(X), seeded("vgg_narrow_d")(X))
+    assert waits == expected
+
+    hub.refuse("HEAD", 429, headers, times=2)
+    load_model("hf-hub:me/net")
+    assert waits == expected  # the cache has it
+
+
+@pytest.mark.filterwarnings("ignore:The Hub is limiting")
+@pytest.mark.parametrize("step", ["repos/create", "validate-yaml", "/commit/"])
+def test_a_push_waits_out_a_rate_limit(step, hub, vggzoo_cli, narrow_model, waits):
+    hub.refuse(step, 429, {"Retry-After": formatdate(time.time() + 200, usegmt=True)})
+    assert vggzoo_cli("weights", "push", narrow_model, "me/net").status == 0
+    assert "model.safetensors" in hub.files("me/net")
+    assert len(waits) == 1 and 100 < waits[0] <= 200
+
+
+@pytest.mark.filterwarnings("ignore:The Hub is limiting")
+@pytest.mark.parametrize(
+    ("step", "status", "headers", "message", "waited"),
+    [
+        ("HEAD", 429, {"Retry-After": "3600"}, "429. It is limiting the rate.*in 3600 s", 0),
+        ("HEAD", 429, {}, "429. It is limiting the rate.*later", 31),
+        ("HEAD", 403, {"X-Error-Code": "GatedRepo"}, "403. The repository is gated", 0),
+        ("HEAD", 403, {"X-Error-Message": "Blocked here."}, '403. It says: "Blocked here"', 0),
+        ("GET", 403, {}, "403. .*may read it", 0),
+    ],
+)
+def test_a_refused_download_is_reported_as_such(step, status, headers, message, waited, hub, narrow_model, waits):
+    hub.commit_folder("me/net", narrow_model)
+    hub.refuse(step, status, headers, times=100)
+    with pytest.raises(WeightsError, match=message):
+        load_model("hf-hub:me/net")
+    assert sum(waits) == waited
+
+
+@pytest.mark.parametrize("step", ["repos/create", "/preupload/", "/commit/"])
+def test_a_refused_push_gives_the_hubs_reason(step, hub, vggzoo_cli, narrow_model):
+    hub.refuse(step, 403, message="Private repository storage limit reached")
+    said = vggzoo_cli("weights", "push", narrow_model, "me/net").err
+    assert '403. It says: "Private repository storage limit reached"' in said
+    assert "login" not in said
 
 
 def by_tag(hub_id):

@@ -94,7 +94,8 @@ def _timm_config(
     config = {
         "architecture": own["architecture"],
         "num_classes": model.num_classes,
-        "model_args": get_model_args(model),
+        # transformers passes its own number of classes along with these
+        "model_args": {key: value for key, value in get_model_args(model).items() if key != "num_classes"},
         "pretrained_cfg": settings,
     }
     if class_names is None and len(own.get("label_names", ())) == model.num_classes:

@@ -2,18 +2,35 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from functools import partial
 from pathlib import Path
 from textwrap import shorten
+from typing import TypeVar
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from vggzoo.errors import SettingError, WeightsError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "pytorch_model.bin")
+
+T = TypeVar("T")
+
+_PATIENCE = 330  # seconds in all; the Hub counts requests in windows of five minutes
+_ATTEMPTS = 6
 
 
 def local_folder(name: str) -> Path | None:
@@ -36,9 +53,10 @@ def fetch(hub: str, *filenames: str, cache_dir: str | Path | None = None) -> Pat
         if cached and re.fullmatch("[0-9a-f]{40}", revision):
             return cached
         for name in filenames:
+            # The download would retry a dead connection for half a minute; this asks once.
+            ask = partial(get_hf_file_metadata, hf_hub_url(repo, name, revision=revision or None))
             try:
-                # The download would retry a dead connection for half a minute; this asks once.
-                get_hf_file_metadata(hf_hub_url(repo, name, revision=revision or None))
+                ask() if cached else patiently(ask)
             except EntryNotFoundError:
                 continue
             except Exception:  # the Hub's HTTP library, and so its exceptions, differ between its versions
@@ -51,12 +69,46 @@ def fetch(hub: str, *filenames: str, cache_dir: str | Path | None = None) -> Pat
 
 def _download(repo: str, name: str, revision: str | None, cache_dir: str | Path | None) -> Path:
     try:
-        return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache_dir))
+        return Path(patiently(lambda: hf_hub_download(repo, name, revision=revision, cache_dir=cache_dir)))
     except Exception as error:
+        if refusal_in(error):
+            raise
         raise WeightsError(
             f"The download of {name} from {repo} did not finish ({first_line(error)}). "
             f"Check the network and the free space in {cache_dir or constants.HF_HUB_CACHE}, and try again."
         ) from error
+
+
+def patiently(request: Callable[[], T]) -> T:
+    """`request()`, repeated after the wait that the Hub asks for when it answers 429, unless that is too long."""
+    waited = 0.0
+    for attempt in range(_ATTEMPTS - 1):
+        try:
+            return request()
+        except Exception as error:
+            refusal = refusal_in(error)
+            if not refusal or refusal.response.status_code != 429:
+                raise
+            wait = _wait_asked(refusal.response.headers) or 2**attempt
+            if (waited := waited + wait) > _PATIENCE:
+                raise
+        warnings.warn(f"The Hub is limiting the rate of requests. Waiting {wait:.0f} s.", stacklevel=1)
+        time.sleep(wait)
+    return request()
+
+
+def _wait_asked(headers: Mapping[str, str]) -> float:
+    """In seconds, or 0 if the Hub does not say."""
+    after = headers.get("Retry-After", "").strip()
+    with suppress(ValueError):
+        return int(after) if after.isdecimal() else max(0, parsedate_to_datetime(after).timestamp() - time.time())
+    limit = parse_ratelimit_headers(headers)
+    return limit.reset_in_seconds if limit else 0
+
+
+def refusal_in(error: BaseException | None) -> HfHubHTTPError | None:
+    """The Hub's answer behind an error, if it gave one. Its client wraps some in errors of other kinds."""
+    return error if error is None or isinstance(error, HfHubHTTPError) else refusal_in(error.__cause__)
 
 
 @contextmanager
@@ -70,17 +122,31 @@ def explained(repo: str, action: str) -> Iterator[None]:
         raise SettingError(f'"{repo}" is not the name of a Hub repository. It takes the form owner/repo.') from error
     except RevisionNotFoundError as error:
         raise WeightsError(f"{repo} on the Hub has no such revision. Check what follows the @.") from error
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        refused = "Check the name, and run `hf auth login` if it needs your token."
-        fix = refused if status in (401, 403, 404) else "Try again later." if status >= 429 else error.server_message
-        raise WeightsError(f"Cannot {action} {repo}: the Hub answered {status}. {fix}") from error
     except Exception as error:
+        if refusal := refusal_in(error):
+            status, why = refusal.response.status_code, _why(refusal, action)
+            raise WeightsError(f"Cannot {action} {repo}: the Hub answered {status}. {why}") from error
         cache = "It is not in the cache either. Connect once, or point HF_HOME at a cache that holds it."
         raise WeightsError(
             f"Cannot reach {constants.ENDPOINT} to {action} {repo} ({first_line(error)}). "
             + (cache if action == "download" else "Check the network, and try again.")
         ) from error
+
+
+def _why(refusal: HfHubHTTPError, action: str) -> str:
+    status = refusal.response.status_code
+    said = shorten(refusal.server_message or "", 200, placeholder=" ...").rstrip(".")
+    said = f'It says: "{said}". ' if said else ""
+    if isinstance(refusal, GatedRepoError):
+        return "The repository is gated. Ask for access on its page, and run `hf auth login` as the one who has it."
+    if status in (401, 404):
+        return "Check the name, and run `hf auth login` if it needs your token."
+    if status == 403:
+        return f"{said}Check that your account and your token may {'write to' if action == 'upload' else 'read'} it."
+    if status == 429:
+        wait = _wait_asked(refusal.response.headers)
+        return f"It is limiting the rate of requests. {said}Try again {f'in {wait:.0f} s' if wait else 'later'}."
+    return said + ("Try again later." if status >= 500 else "It will not take the request as it is.")
 
 
 def in_cache(file: Path) -> bool:

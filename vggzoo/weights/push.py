@@ -10,7 +10,7 @@ from huggingface_hub import HfApi, ModelCardData
 
 from vggzoo.errors import SettingError
 from vggzoo.weights.folder import save_folder, short_side_of, without_folders
-from vggzoo.weights.hub import explained
+from vggzoo.weights.hub import explained, patiently, refusal_in
 from vggzoo.weights.releases import UNKNOWN
 
 _LICENCE_ID = re.compile(r"[a-z0-9]+([.-][a-z0-9]+)*")
@@ -41,11 +41,23 @@ def push(
     }
     with TemporaryDirectory() as scratch:
         save_folder(model, scratch, **facts)
-        (Path(scratch) / "README.md").write_text(model_card(model, repo, **facts), encoding="utf-8")
+
+        def upload(licence_id: str) -> None:
+            (Path(scratch) / "README.md").write_text(model_card(model, repo, licence_id, **facts), encoding="utf-8")
+            message = "Upload the model with vggzoo"
+            patiently(lambda: hub.upload_folder(repo_id=repo, folder_path=scratch, commit_message=message))
+
         with explained(repo, "upload"):
             hub = HfApi()
-            address = hub.create_repo(repo, private=not public, exist_ok=True)
-            hub.upload_folder(repo_id=repo, folder_path=scratch, commit_message="Upload the model with vggzoo")
+            address = patiently(lambda: hub.create_repo(repo, private=not public, exist_ok=True))
+            # The card's header takes only the identifiers that the Hub lists. The licence stands in the text too.
+            licence_id = facts["licence"].lower()
+            try:
+                upload(licence_id if _LICENCE_ID.fullmatch(licence_id) else "other")
+            except ValueError as error:
+                if not (refusal_in(error) and "license" in str(error)):
+                    raise
+                upload("other")
     return str(address)
 
 
@@ -59,11 +71,17 @@ def _public(value: Any, key: str = "") -> Any:
 
 
 def model_card(
-    model: Any, repo: str, *, origin: str, licence: str, recipe: Mapping[str, Any], metrics: Mapping[str, Any]
+    model: Any,
+    repo: str,
+    licence_id: str,
+    *,
+    origin: str,
+    licence: str,
+    recipe: Mapping[str, Any],
+    metrics: Mapping[str, Any],
 ) -> str:
-    # The Hub takes only its own identifiers in this field. The licence stands in the text too.
     header = ModelCardData(
-        license=licence if _LICENCE_ID.fullmatch(licence) else "other",
+        license=licence_id,
         library_name="timm",
         pipeline_tag="image-classification",
         tags=["timm", "vggzoo"],
