@@ -2,16 +2,43 @@
 
 import os
 import sys
+from multiprocessing import parent_process
 from pathlib import Path
 
 
+def core_share() -> int:
+    """The cores that CPU affinity and a container's quota allow, divided among `torchrun`'s ranks on this machine."""
+    return max(1, _cores() // _local_ranks())
+
+
 def thread_count() -> int:
-    """As `torch.set_num_threads` or OMP_NUM_THREADS says, within the process's CPU affinity."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """As `torch.set_num_threads` or OMP_NUM_THREADS says, within the cores that the process may use."""
     if "torch" in sys.modules:
-        return min(sys.modules["torch"].get_num_threads(), cores)
-    wanted = os.environ.get("OMP_NUM_THREADS", "")
-    return min(int(wanted) or cores, cores) if wanted.isdecimal() else cores
+        wanted = sys.modules["torch"].get_num_threads()
+    else:
+        wanted = int(text) if (text := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0
+    return core_share() if not wanted or (wanted == 1 and limited_by_torchrun()) else min(wanted, _cores())
+
+
+def align_torch() -> None:
+    """Give torch, if it is loaded, the same count. It knows nothing of a container's quota or of a rank's share."""
+    if (torch := sys.modules.get("torch")) and (count := thread_count()) != torch.get_num_threads():
+        torch.set_num_threads(count)
+
+
+def limited_by_torchrun() -> bool:
+    """Whether OMP_NUM_THREADS is the 1 that `torchrun` fills in. A rank's own workers do keep to one thread."""
+    return _local_ranks() > 1 and os.environ.get("OMP_NUM_THREADS") == "1" and not parent_process()
+
+
+def _cores() -> int:
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def may_have_gpu() -> bool:

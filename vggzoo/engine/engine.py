@@ -9,7 +9,9 @@ import numpy as np
 
 from vggzoo.data.images import UnreadableImage
 from vggzoo.engine.readers import Read, Views, read_ahead
+from vggzoo.engine.streams import closed
 from vggzoo.errors import SettingError, VggzooError
+from vggzoo.machine import align_torch
 
 T = TypeVar("T")
 
@@ -43,12 +45,13 @@ class Engine:
         An output is float32 of shape (2, channels) with `flip`, the mirror image second, and (1, channels) without.
         Unless `pooled`, it keeps its positions: (1 or 2, height, width, channels).
         """
-
-        readings = map(self._checked, read_ahead(read, items, for_gpu=self.device == "cuda"))
-        for_net, for_caller = tee(readings)
-        outputs = self.backend.run(chain.from_iterable(views for views, _ in for_net), flip, pooled)
-        for _, count in for_caller:
-            yield count if isinstance(count, UnreadableImage) else list(islice(outputs, count))
+        if self.device == "cpu":
+            align_torch()
+        with closed(read_ahead(read, items, for_gpu=self.device == "cuda")) as readings:
+            for_net, for_caller = tee(map(self._checked, readings))
+            with closed(self.backend.run(chain.from_iterable(views for views, _ in for_net), flip, pooled)) as outputs:
+                for _, count in for_caller:
+                    yield count if isinstance(count, UnreadableImage) else list(islice(outputs, count))
 
     def _checked(self, views: Views) -> tuple[Iterator[np.ndarray], int | UnreadableImage]:
         """The views and their number. A spent iterator lets go of the pixels, which `tee` would otherwise keep."""

@@ -8,6 +8,7 @@ from datetime import timedelta
 from itertools import chain, islice, zip_longest
 from typing import Any, TypeVar
 
+from vggzoo.engine.streams import closed
 from vggzoo.errors import RunError
 
 T = TypeVar("T")
@@ -52,13 +53,16 @@ def share_out(work: Callable[[Sequence[T]], Iterator[R]], items: Sequence[T], te
     _together(dist.broadcast_object_list, order)
     items, rank, ranks = order[0], dist.get_rank(), dist.get_world_size()
     if json.dumps(terms, sort_keys=True) != order[1]:
-        raise RunError(f"Rank {rank} has other weights, settings or precision than rank 0. Give all the same command.")
-    results = work(items[rank::ranks])
-    for start in range(0, len(items), _ROUND * ranks):
-        shares: list[Any] = [None] * ranks
-        _together(dist.gather_object, list(islice(results, _ROUND)), shares if rank == 0 else None)
-        if rank == 0:
-            yield from islice(chain.from_iterable(zip_longest(*shares)), len(items) - start)
+        raise RunError(
+            f"Rank {rank} has other weights, settings, device or precision than rank 0. "
+            "Give all the same command, and name --device and --precision if their machines differ."
+        )
+    with closed(work(items[rank::ranks])) as results:
+        for start in range(0, len(items), _ROUND * ranks):
+            shares: list[Any] = [None] * ranks
+            _together(dist.gather_object, list(islice(results, _ROUND)), shares if rank == 0 else None)
+            if rank == 0:
+                yield from islice(chain.from_iterable(zip_longest(*shares)), len(items) - start)
 
 
 def _together(collective: Callable[..., object], *arguments: object) -> None:

@@ -1,9 +1,10 @@
 """Stages of work that overlap, while their results keep their order and their memory stays bounded."""
 
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, TypeVar
@@ -40,12 +41,35 @@ def shares(count: int, parts: int) -> list[slice]:
 
 @contextmanager
 def workers(count: int) -> Iterator[Executor]:
-    """Threads that drop their waiting work when the caller leaves early."""
+    """Threads that drop their waiting work when the caller leaves early, and have ended when the block has.
+
+    If the block is in a generator that the garbage collector finds, they are only told to end. The collector runs in
+    any thread, under any lock, so waiting for them there could be waiting for ever.
+    """
     pool = ThreadPoolExecutor(count, thread_name_prefix="vggzoo")
+    witness: set[None] = set()  # the collector calls its finalizer before it closes the generator (PEP 442)
+    abandoned = weakref.finalize(witness, pool.shutdown, wait=False, cancel_futures=True)
     try:
         yield pool
     finally:
-        pool.shutdown(cancel_futures=True)
+        if abandoned.detach():
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def closed(stream: Iterator[T]) -> Iterator[Iterator[T]]:
+    """Ends `stream`, and so its threads, with the block. An error's traceback would otherwise keep them alive."""
+    try:
+        yield stream
+    finally:
+        if isinstance(stream, Generator):
+            stream.close()
+
+
+def in_step(streams: Iterable[Iterator[T]]) -> Iterator[tuple[T, ...]]:
+    """`zip`, which ends all the streams when one fails or the caller leaves."""
+    with ExitStack() as stack:
+        yield from zip(*[stack.enter_context(closed(stream)) for stream in streams], strict=True)
 
 
 def run_ahead(pool: Executor, work: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:

@@ -7,6 +7,7 @@ import numpy as np
 from vggzoo.data.images import Source, UnreadableImage
 from vggzoo.data.reading import AS_SEEN, Reading
 from vggzoo.engine.net import Net
+from vggzoo.engine.streams import in_step
 from vggzoo.errors import SettingError
 from vggzoo.evaluation.classes import is_regressor, labels_of, spelt_out
 from vggzoo.evaluation.views import views_of
@@ -41,6 +42,6 @@ class Fusion:
         """What a person calls it."""
 
     def __call__(self, sources: Sequence[Source]) -> Iterator[np.ndarray | UnreadableImage]:
-        for results in zip(*(view(sources) for view in self.views), strict=True):
+        for results in in_step(view(sources) for view in self.views):
             errors = [result for result in results if isinstance(result, UnreadableImage)]
             yield errors[0] if errors else np.mean(np.asarray(results), axis=0)

@@ -13,6 +13,7 @@ from vggzoo.data.datasets import Box
 from vggzoo.data.images import Source, UnreadableImage
 from vggzoo.data.reading import AS_SEEN, Reading
 from vggzoo.engine.net import Net
+from vggzoo.engine.streams import in_step
 from vggzoo.errors import SettingError, WeightsError
 from vggzoo.registry import DEFAULT_MODEL
 
@@ -79,21 +80,19 @@ class Describer:
         streams = [
             net.engine.run(items, partial(self._views, net, reading), flip=self.settings.flip) for net in self.nets
         ]
-        for outputs in zip(*streams, strict=True):
-            try:
-                yield _unit(np.concatenate([self._combine(output) for output in outputs]))
-            except UnreadableImage as error:
-                yield error
+        for outputs in in_step(streams):
+            if errors := [one for one in outputs if isinstance(one, UnreadableImage)]:
+                yield errors[0]
+            else:
+                yield _unit(np.concatenate([self._combine(one) for one in outputs if isinstance(one, list)]))
 
     def _views(self, net: Net, reading: Reading, item: tuple[Source, Box | None]) -> list[np.ndarray]:
         source, box = item
         parts = [source, _cut_out(source, box, reading) if box else source][: 1 + self.settings.box]
         return [view for part in parts for view in net.read(part, self._scales[net], reading)]
 
-    def _combine(self, outputs: list[np.ndarray] | UnreadableImage) -> np.ndarray:
+    def _combine(self, outputs: list[np.ndarray]) -> np.ndarray:
         """From each view's (flips, channels) to one net's part of the descriptor."""
-        if isinstance(outputs, UnreadableImage):
-            raise outputs
         views = np.mean(outputs, axis=1)
         if not np.isfinite(views).all():
             raise WeightsError("The net's output is not finite: its weights are damaged, or its training diverged.")

@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 
 from vggzoo.data.images import Source, UnreadableImage
 from vggzoo.data.reading import AS_SEEN, PixelRange, Reading
+from vggzoo.engine.streams import closed
 from vggzoo.errors import DataError
 from vggzoo.features.descriptor import Describer, Settings
 from vggzoo.registry import DEFAULT_MODEL
@@ -64,10 +65,11 @@ class Extractor(TransformerMixin, BaseEstimator):
         describer = self._describer()
         reading = getattr(self, "reading_", AS_SEEN).applied_to(images, self.pixel_range)
         rows = np.empty((len(images), describer.width), np.float32)
-        for index, row in enumerate(describer([(image, None) for image in images], reading)):
-            if isinstance(row, UnreadableImage):
-                raise row
-            rows[index] = row
+        with closed(describer([(image, None) for image in images], reading)) as results:
+            for index, row in enumerate(results):
+                if isinstance(row, UnreadableImage):
+                    raise row
+                rows[index] = row
         return rows
 
     def get_feature_names_out(self, input_features: object = None) -> np.ndarray:

@@ -20,6 +20,7 @@ from torch import Tensor
 from vggzoo.data.datasets import Sample
 from vggzoo.errors import RunError
 from vggzoo.localisation import boxes
+from vggzoo.machine import core_share
 from vggzoo.training import cutting
 from vggzoo.training.fused import compiled
 from vggzoo.training.pictures import Pictures
@@ -52,8 +53,7 @@ class Batch:
 
 def default_workers(device: torch.device) -> int:
     """A rank's share of the cores, or an eighth of it where the cores also run the net."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    share = core_share()
     return max(1, min(24, share if device.type == "cuda" else share // 8))
 
 
