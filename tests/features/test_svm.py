@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.svm import LinearSVC
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import check_estimator
 
 from vggzoo import LinearSVM
 from vggzoo.features.fitting import COSTS, Problem
+from vggzoo.features.newton import solver_for
 from vggzoo.features.solver import Solver
 
 
@@ -46,6 +48,40 @@ def test_it_converges_on_nearly_equal_rows_and_on_copies_with_different_labels()
         for fit in [solver.weights(solution.duals), (best.coef_, best.intercept_)]
     )
     assert (ours < 1.001 * theirs).all()
+
+
+def unscaled(kind, clusters):
+    if kind == "pixels":
+        rows, labels = load_digits(return_X_y=True)
+        return np.repeat(rows[:300], 2, axis=1), labels[:300] % 3
+    if kind == "descriptors":
+        rows, labels = clusters([20, 15, 10], 260)
+        return 300 * rows, labels
+    if kind == "offset":
+        return 1e4 + np.random.default_rng(0).normal(size=(60, 130)), np.arange(60) % 3
+    rows, labels = {"digits": load_digits, "wine": load_wine}.get(kind, load_breast_cancer)(return_X_y=True)
+    return rows * (1e4 if kind == "huge" else 1), labels
+
+
+@pytest.mark.filterwarnings("error:The SVM stopped", "ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("kind", ["digits", "wine", "cancer", "huge", "pixels", "descriptors", "offset"])
+def test_unscaled_rows_reach_linear_svcs_objective(kind, clusters):
+    rows, labels = unscaled(kind, clusters)
+    rows = rows.astype(np.float32)
+    fits = [model.fit(rows, labels) for model in (LinearSVM(1, balanced=False), oracle(1))]
+    targets = signs(labels)[:, -len(fits[1].coef_) :]
+    ours, theirs = (objectives(fit.coef_, fit.intercept_, rows, targets, np.ones(len(rows))) for fit in fits)
+    assert (ours < 1.001 * theirs).all()
+
+
+def test_unscaled_rows_keep_their_weights_and_their_held_out_part():
+    rows, labels = load_wine(return_X_y=True)
+    rows, train = rows.astype(np.float32), np.arange(len(rows)) % 3 > 0
+    solver = solver_for(rows)
+    solution = Problem(solver, signs(labels), np.arange(len(rows))).fit(train, np.random.default_rng(0))
+    weights = compute_sample_weight("balanced", labels[train])
+    best = oracle(solution.c).fit(rows[train], labels[train], sample_weight=weights)
+    np.testing.assert_allclose(solution.margins, best.decision_function(rows), atol=0.02)
 
 
 def test_a_target_of_zero_counts_for_nothing(clusters):

@@ -16,11 +16,11 @@ from vggzoo.errors import DataError, SettingError
 from vggzoo.features.classifier import Classifier
 from vggzoo.features.extractor import Extractor
 from vggzoo.features.fitting import COSTS, Problem
-from vggzoo.features.solver import Solver
+from vggzoo.features.newton import solver_for
 
 
 class LinearSVM(ClassifierMixin, BaseEstimator):
-    """`LinearSVC`'s problem, one class against the rest, solved quickly for descriptors of unit length.
+    """`LinearSVC`'s problem, one class against the rest, for rows of any scale. It is quickest on unit length.
 
     Args:
         C: The cost of a violated margin, or several to choose from on a held-out fifth of the training rows.
@@ -48,7 +48,7 @@ class LinearSVM(ClassifierMixin, BaseEstimator):
             raise DataError("y must hold more than one class: a label a row, or a column of 0 and 1 for each class.")
         has = y > 0 if self.multi_label_ else y[:, None] == self.classes_
         targets = np.where(has, np.int8(1), np.int8(-1))
-        problem = Problem(Solver(X), targets, np.arange(len(X)), self.multi_label_, balanced=self.balanced)
+        problem = Problem(solver_for(X), targets, np.arange(len(X)), self.multi_label_, balanced=self.balanced)
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
         solution = problem.fit(np.ones(len(X), bool), random, costs)
         self.C_ = solution.c

@@ -14,10 +14,11 @@ import numpy as np
 
 from vggzoo.compiling import compiled
 from vggzoo.engine.streams import workers
-from vggzoo.machine import thread_count
+from vggzoo.machine import limited_by_torchrun, thread_count
 
-_GAP = 2e-4
+GAP = 2e-4
 """The objective is at most this fraction above its minimum."""
+STOPPED_SHORT = "The SVM stopped short of its optimum. Use descriptors of unit length, or a lower C."
 _ROUNDS = 100
 _SWEEPS_A_ROUND = 200
 _PRODUCTS_A_ROUND = 10**7  # few rows can afford the many sweeps that nearly equal ones need
@@ -36,6 +37,10 @@ class Solver:
     """`rows` is float32 of shape (rows, width). It may be a file's memory map, and is never copied."""
 
     def __init__(self, rows: np.ndarray) -> None:
+        if limited_by_torchrun():
+            from threadpoolctl import threadpool_limits
+
+            threadpool_limits(thread_count(), "blas")
         self.rows = np.asarray(rows)
         self._gram = None
         if len(rows) <= 2 * rows.shape[1]:
@@ -52,18 +57,21 @@ class Solver:
         `targets` is (rows, classes) of 1, −1 and 0. A row has no part in a class where it has 0, nor in any where its
         weight is 0, which is how rows are held out.
         """
-        signs = np.ascontiguousarray(targets.T * (row_weights > 0), np.int8)
+        signs = row_signs(targets, row_weights)
         duals, margins = np.zeros((2, *signs.shape), np.float32)
         for c in costs:
-            self._solve(signs, np.where(row_weights > 0, c * row_weights, 1).astype(np.float32), duals, margins)
+            if not self._solve(signs, row_costs(c, row_weights), duals, margins, _ROUNDS):
+                warnings.warn(STOPPED_SHORT, stacklevel=1)
             yield Solution(c, duals.copy(), margins.T.copy())
 
-    def _solve(self, signs: np.ndarray, costs: np.ndarray, duals: np.ndarray, margins: np.ndarray) -> None:
+    def _solve(self, signs: np.ndarray, costs: np.ndarray, duals: np.ndarray, margins: np.ndarray, limit: int) -> bool:
+        """Improve `duals` and `margins` for at most `limit` rounds. Returns whether they have reached the optimum."""
+
         def improve(rounds: int, index: int) -> bool:
             """One round for one class, unless it needs none."""
             sign, dual, margin = signs[index], duals[index], margins[index]
             gap, objective, chosen = _survey(sign, costs, dual, margin)
-            if gap <= _GAP * objective:
+            if gap <= GAP * objective:
                 return False
             enough = gap / (15 * rounds)  # ever stricter, since a sweep's own estimate of the gap can be far too low
             if self._gram is None:
@@ -74,16 +82,23 @@ class Solver:
 
         unfinished = np.arange(len(signs))
         with workers(thread_count()) as pool:
-            for rounds in range(1, _ROUNDS + 1):
+            for rounds in range(1, limit + 1):
                 unfinished = unfinished[list(pool.map(partial(improve, rounds), unfinished))]
                 if not len(unfinished):
-                    return
+                    return True
                 if self._gram is None:
-                    weights, intercepts = self.weights(duals[unfinished])
-                    margins[unfinished] = weights @ self.rows.T + intercepts[:, None]
-        warnings.warn(
-            "The SVM stopped short of its optimum. Use descriptors of unit length, or a lower C.", stacklevel=1
-        )
+                    changed = duals[unfinished]
+                    margins[unfinished] = changed @ self.rows @ self.rows.T + changed.sum(axis=1, keepdims=True)
+        return False
+
+
+def row_signs(targets: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
+    """(classes, rows), with 0 for a row that has no part."""
+    return np.ascontiguousarray(targets.T * (row_weights > 0), np.int8)
+
+
+def row_costs(c: float, row_weights: np.ndarray) -> np.ndarray:
+    return np.where(row_weights > 0, c * row_weights, 1).astype(np.float32)
 
 
 @compiled
