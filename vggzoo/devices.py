@@ -1,8 +1,11 @@
 """Which device computes, and in which number format."""
 
 import os
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,9 +15,39 @@ from vggzoo.errors import SettingError
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
+_FP32_LOCK = threading.Lock()
+_precisions_found: list[str] = []  # one stack for all threads
+
 
 def choose_device(name: str = "auto") -> torch.device:
-    """The named device, or the best present. Under `torchrun`, plain `cuda` means the rank's own card."""
+    """The named device, or the best that works. Under `torchrun`, plain `cuda` means the rank's own card."""
+    device = _find_device(name)
+    if device.type == "cuda" and (fault := _cuda_fault(device)):
+        problem = f"torch {torch.__version__} cannot use {device} ({fault})"
+        fix = "Install a build of torch that suits the card and its driver"
+        if name != "auto" or os.environ.get("WORLD_SIZE", "1") != "1":  # the other ranks' cards may work
+            raise SettingError(f"{problem}. {fix}, or give --device cpu.")
+        _warn_once(f"{problem}, so the CPU does the work. {fix}, to use the GPU.")
+        return torch.device("cpu")
+    return device
+
+
+def _cuda_fault(device: torch.device) -> str | None:
+    """Why torch cannot convolve on a card that it counts: a driver too old for it, say, or no code for that card."""
+    try:
+        one = torch.ones(1, 1, 1, 1, device=device)
+        torch.conv2d(one, one).item()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        return str(error).partition("\n")[0].partition(". ")[0]
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def _find_device(name: str) -> torch.device:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     kind, _, number = (present[0] if name == "auto" else name).partition(":")
@@ -37,13 +70,19 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 @contextmanager
 def full_fp32() -> Iterator[None]:
-    """By default, cuDNN rounds the operands of an fp32 convolution to ten bits."""
+    """By default, cuDNN rounds the operands of an fp32 convolution to ten bits.
+
+    The setting is the whole process's, so it is put back when the last thread leaves, to what the first one found.
+    """
     cudnn: Any = torch.backends.cudnn
-    before, cudnn.conv.fp32_precision = cudnn.conv.fp32_precision, "ieee"
+    with _FP32_LOCK:
+        _precisions_found.append(cudnn.conv.fp32_precision)
+        cudnn.conv.fp32_precision = "ieee"
     try:
         yield
     finally:
-        cudnn.conv.fp32_precision = before
+        with _FP32_LOCK:
+            cudnn.conv.fp32_precision = _precisions_found.pop()
 
 
 def convolve_and_rectify(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:

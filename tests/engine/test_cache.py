@@ -65,6 +65,18 @@ def test_changed_weights_replace_their_entry(offered, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("what", "other"), [("version", lambda _: "0.9"), ("source_checksum", str), ("HAS_BF16", "another processor's")]
+)
+def test_environments_that_share_a_cache_keep_their_own_entries(offered, monkeypatch, what, other):
+    for _ in range(2):
+        relu7()
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(cache, what, other)
+            relu7()
+    assert len(offered[1]) == 2
+
+
+@pytest.mark.parametrize(
     "damage",
     [
         lambda data: b"",

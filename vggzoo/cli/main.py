@@ -3,8 +3,10 @@
 import sys
 import warnings
 from io import TextIOWrapper
+from typing import Any
 
 from typer import Typer
+from typer.core import TyperGroup
 
 from vggzoo.cli.evaluate import evaluate
 from vggzoo.cli.extract import extract
@@ -16,7 +18,18 @@ from vggzoo.cli.train import train
 from vggzoo.cli.weights import weights
 from vggzoo.errors import VggzooError
 
-app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except EOFError as error:  # Typer would take it for Ctrl-D at a prompt, and print only "Aborted!"
+            raise RuntimeError(f"A file or a pipe ended too early: {error!r}") from error
+
+
+app = Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 app.command()(models)
 app.command()(extract)
 app.command()(predict)

@@ -1,6 +1,7 @@
 """Keeps nets on disk as the CPU kernels read them, so that a command starts without torch or timm.
 
 An entry's name holds a hash of all that it was made from, so a stale one is never read. A damaged one is made again.
+Each kind of processor and each environment has a folder of its own for a net, since they may share a home.
 """
 
 import hashlib
@@ -18,7 +19,7 @@ from vggzoo.engine.cpu.backend import CpuBackend
 from vggzoo.engine.cpu.normalising import Normalising
 from vggzoo.engine.cpu.pooling import MaxPooling, Resampling
 from vggzoo.engine.cpu.sparse import Sparse
-from vggzoo.engine.cpu.vectors import PANEL
+from vggzoo.engine.cpu.vectors import HAS_AVX512, HAS_BF16
 from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.engine import Engine, kernel_precision
 from vggzoo.engine.prepared import Prepared, prepare
@@ -63,8 +64,10 @@ def _entry(name: str, layer: str, precision: str | None) -> Path | None:
     else:
         return None
     code = [source_checksum(Path(__file__).parents[1] / part) for part in ("engine", "models", "weights")]
-    made_from = list(map(_state, files)), weights, zoo().nets, PANEL, code, version("timm")
-    return cache / f"{source}.{precision}" / f"{layer}.{_digest(made_from)}{_SUFFIX}"
+    environment = _digest(
+        (HAS_AVX512, HAS_BF16, code, version("timm"), zoo().nets, weights, [*map(Path.absolute, files)])
+    )
+    return cache / f"{source}.{precision}.{environment}" / f"{layer}.{_digest([*map(_state, files)])}{_SUFFIX}"
 
 
 def _state(file: Path) -> object:
@@ -101,11 +104,13 @@ def _write(entry: Path, prepared: Prepared) -> None:
     entry.parent.mkdir(0o700, parents=True, exist_ok=True)  # the weights may be private
     with exclusive(entry.parent):
         for other in entry.parent.glob("[!.]*"):
-            if other.suffixes != entry.suffixes:  # made from something else
+            if other.suffixes != entry.suffixes:  # made from earlier weights
                 other.unlink()
         with replacing(entry) as draft:
             storing.write(draft, prepared, _CLASSES)
-    latest = sorted(entry.parents[1].glob(f"*/*{_SUFFIX}"), key=os.path.getmtime, reverse=True)
+    # One level further down lies what a kill has left.
+    stored = [file for depth in ("*", "*/.*") for file in entry.parents[1].glob(f"{depth}/*{_SUFFIX}")]
+    latest = sorted(stored, key=os.path.getmtime, reverse=True)
     for other, total in zip(latest, list(accumulate(map(os.path.getsize, latest))), strict=True):
         if total > MOST_BYTES:
             other.unlink()

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
-from numba.core import cgutils, config, types
+from llvmlite import ir
+from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-_CHOSEN = vars(config)["CPU_FEATURES"]  # by NUMBA_CPU_FEATURES
-_FEATURES = binding.get_host_cpu_features().flatten() if _CHOSEN is None else _CHOSEN
-HAS_AVX512, HAS_BF16, HAS_AMX = (name in _FEATURES.split(",") for name in ("+avx512f", "+avx512bf16", "+amx-bf16"))
+from vggzoo.compiling import CPU_FEATURES
+
+HAS_AVX512, HAS_AMX = "avx512f" in CPU_FEATURES, "amx-bf16" in CPU_FEATURES
+HAS_BF16 = HAS_AVX512 and "avx512bf16" in CPU_FEATURES
 
 LANES = 16
 LINE = 64
