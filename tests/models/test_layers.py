@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import timm
 import torch
@@ -86,6 +88,71 @@ def test_it_normalises_as_the_weights_say():
     torch.testing.assert_close(layers(X)["relu1_1"], model.features[:2](normalised))
     with pytest.raises(SettingError, match="divide by 255"):
         layers((X * 255).byte())
+
+
+def test_floats_up_to_255_are_refused_and_a_generators_overshoot_is_not():
+    layers = vggzoo.Layers(seeded("vgg_narrow_a"), "relu1_1", normalise=True)
+    spiked = X * 8 - 4
+    spiked[0, 0, 0, 0] = 300
+    for _ in range(10):
+        layers(spiked)
+    for wrong in (X * 255, X * 30, (X > 0.95) * 255.0):
+        with pytest.raises(SettingError, match="Divide it by 255"):
+            layers(wrong)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_the_check_of_the_range_survives_torchs_transformations():
+    layers = vggzoo.Layers(seeded("vgg_narrow_a"), "relu1_1", normalise=True)
+    compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
+    exported, traced = torch.export.export(layers, (X,)).module(), torch.jit.trace(layers, X, strict=False)
+    for transformed in (compiled, exported, traced, torch.vmap(layers)):
+        torch.testing.assert_close(transformed(X), layers(X))
+    with pytest.raises(RuntimeError, match="Divide it by 255"):
+        compiled(X * 255)
+
+
+def test_a_grey_net_is_normalised_by_the_mean_of_the_colours():
+    model = seeded("vgg_narrow_a", in_chans=1, pretrained_cfg_overlay={"mean": (0.1, 0.2, 0.6), "std": (1, 2, 3)})
+    maps = vggzoo.Layers(model, "relu1_1", normalise=True)(X[:, :1])
+    torch.testing.assert_close(maps["relu1_1"], model.features[:2]((X[:, :1] - 0.3) / 2))
+
+
+@pytest.mark.parametrize("net", ["vgg_narrow_a", "vgg_narrow_d_bn"])
+def test_a_net_that_was_never_trained_runs_only_when_asked_for(net):
+    fresh, trained = timm.create_model(net).eval(), seeded(net)
+    waiting = vggzoo.Layers(fresh, "pool2")
+    with pytest.raises(SettingError, match=r"never trained.*pretrained=True"):
+        waiting(X)
+    for options in ({"allow_untrained": True}, {"frozen": False}):
+        assert torch.equal(vggzoo.Layers(fresh, "pool5", **options)(X)["pool5"], fresh.features(X))
+
+    expected = vggzoo.Layers(trained, "pool2")
+    waiting.load_state_dict(expected.state_dict())
+    fresh.load_state_dict(trained.state_dict())
+    for loaded in (waiting, vggzoo.Layers(fresh, "pool2")):
+        assert torch.equal(loaded(X)["pool2"], expected(X)["pool2"])
+
+
+def test_trained_filters_without_biases_count_as_trained(net_d):
+    model = timm.create_model("vgg_narrow_d")
+    model.features = deepcopy(net_d.features[:4])
+    for layer in model.features[::2]:
+        layer.bias.data.zero_()
+    assert torch.equal(vggzoo.Layers(model, "relu1_2")(X)["relu1_2"], model.features[:4](X))
+
+
+@pytest.mark.parametrize("pooling", ["max", "avgmax", "catavgmax"])
+def test_fc8_follows_the_heads_own_pooling(pooling):
+    model, x = seeded("vgg_narrow_a", global_pool=pooling), functional.interpolate(X, (64, 300))
+    torch.testing.assert_close(vggzoo.Layers(model, "fc8")(x)["fc8"], model(x))
+
+
+def test_fc_layers_that_run_in_another_way_have_no_names():
+    model = seeded("vgg_narrow_a")
+    model.pre_logits.forward = lambda x: model.pre_logits.fc1(x)
+    with pytest.raises(SettingError, match=r'of its own, so it has no layer "fc8".*pool5'):
+        vggzoo.Layers(model, "fc8")
 
 
 def test_a_wrong_name_lists_the_right_ones():

@@ -36,6 +36,16 @@ def test_other_classes_change_only_the_classifier(classes):
     assert torch.equal(*(net.forward_head(net.forward_features(X), pre_logits=True) for net in (model, whole)))
 
 
+@pytest.mark.parametrize("way", ["file", "state_dict"])
+def test_a_fine_tuned_file_keeps_its_own_classifier(way, tmp_path):
+    tuned = seeded("vgg_narrow_d", num_classes=7)
+    save_file(tuned.state_dict(), tmp_path / "tuned.safetensors")
+    overlay = {way: tmp_path / "tuned.safetensors" if way == "file" else tuned.state_dict()}
+    model = timm.create_model("vgg_narrow_d", pretrained=True, pretrained_cfg_overlay=overlay, num_classes=7)
+    assert torch.equal(model.eval()(X), tuned(X))
+    assert pretrained(state=tuned.state_dict(), num_classes=3)(X).shape == (2, 3)
+
+
 def test_other_classes_do_not_let_missing_layers_through():
     state = seeded("vgg_narrow_d").state_dict()
     del state["pre_logits.fc2.weight"]

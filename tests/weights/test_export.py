@@ -28,7 +28,7 @@ def exported(vggzoo_cli, tmp_path, monkeypatch):
 
 
 def test_onnx_gives_the_models_logits_at_any_size(exported):
-    model = seeded("vgg_narrow_a_lrn", ceil_pooling=True)
+    model = seeded("vgg_narrow_a_lrn", ceil_pooling=True, global_pool="catavgmax")
     session = exported(model)
     for shape in SHAPES:
         x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -41,13 +41,13 @@ def test_onnx_gives_the_models_logits_at_any_size(exported):
 
 def test_onnx_can_normalise_and_give_other_layers(exported):
     model = seeded("vgg_narrow_d_bn")
-    session = exported(model, "--normalise", "--layer", "relu7", "--layer", "conv1_2")
+    session = exported(model, "--normalise", "--layer", "relu7", "--layer", "conv1_2", "--layer", "fc8")
     for shape in SHAPES:
         rgb = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         x = normalize(rgb, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-        maps = list(map(torch.from_numpy, session.run(["relu7", "conv1_2"], {"images": rgb.numpy()})))
+        maps = list(map(torch.from_numpy, session.run(["relu7", "conv1_2", "fc8"], {"images": rgb.numpy()})))
         torch.testing.assert_close(
-            maps, [model.pre_logits(model.features(x)), model.features[:4](x)], atol=1e-4, rtol=0
+            maps, [model.pre_logits(model.features(x)), model.features[:4](x), model(x)], atol=1e-4, rtol=0
         )
 
 

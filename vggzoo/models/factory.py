@@ -66,13 +66,15 @@ def _filled(
 ) -> nn.Module:
     """A net whose parameters are the tensors of `state` themselves, so that nothing is drawn or copied.
 
-    timm's own loading would let any layer stay random whenever the number of classes changes. Here only fc8 is new.
+    timm's own loading would let any layer stay random whenever the number of classes changes. Here only fc8 is new,
+    and only if `state` has another number of classes.
     """
     model = VGG(device="meta", **options)
     state = with_timm_names(state)
     if derived:
         state = derive(state, model)
-    if model.num_classes != config.num_classes:
+    # `config` may be that of the net's usual weights, with a fine-tuned file in their place.
+    if model.num_classes not in (config.num_classes, len(state.get("head.fc.weight", ()))):
         initialise(model.head, "cpu")
         state = {key: tensor for key, tensor in state.items() if not key.startswith("head.")}
         state |= model.head.state_dict(prefix="head.")

@@ -1,8 +1,10 @@
 """Any of a net's layers by the paper's names, as a differentiable module."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -10,17 +12,30 @@ from torch import Tensor, nn
 
 from vggzoo.errors import SettingError
 from vggzoo.models.names import layers_through
-from vggzoo.models.vgg import WINDOW
+from vggzoo.models.spec import WINDOW
+
+_TOO_BRIGHT, _MOST_TOO_BRIGHT = 10, 0.01
+"""A batch is taken for 0–255 if more than this share of it exceeds this value. No generator overshoots so far."""
+_WRONG_RANGE = "The batch looks like 0–255, and normalise=True takes RGB in 0–1. Divide it by 255."
 
 
 class Layers(nn.Module):
     """Maps a batch (n, 3, h, w) to a dict of the layers called `names`: `conv3_3` before its ReLU, `relu3_3` after.
 
     It holds its own copy of `model` up to the last layer asked for, without dropout. With `normalise` it takes RGB in
-    0–1, and otherwise what `model` takes. While `frozen`, its weights need no gradient and it stays in eval mode.
+    0–1, and otherwise what `model` takes. While `frozen`, its weights need no gradient and it stays in eval mode; it
+    then refuses to run on weights that were never trained, unless `allow_untrained`.
     """
 
-    def __init__(self, model: Any, names: str | Sequence[str], *, normalise: bool = False, frozen: bool = True) -> None:
+    def __init__(
+        self,
+        model: Any,
+        names: str | Sequence[str],
+        *,
+        normalise: bool = False,
+        frozen: bool = True,
+        allow_untrained: bool = False,
+    ) -> None:
         super().__init__()
         self.names = [names] if isinstance(names, str) else list(names)
         if not self.names:
@@ -35,11 +50,25 @@ class Layers(nn.Module):
         self.layers = nn.ModuleDict(layers)
         self.frozen = frozen
         self.requires_grad_(not frozen).train(model.training)
+        # Refused only when it runs, since the weights may yet come with the checkpoint of a module that holds it.
+        self._untrained = frozen and not allow_untrained and _is_untrained(model.features) and _is_untrained(self)
+        self.register_load_state_dict_post_hook(Layers._look_again)
+
+    def _look_again(self, _: object = None) -> None:
+        self._untrained = self._untrained and _is_untrained(self)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self.frozen)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
+        if self._untrained and not any(weight.requires_grad for weight in self.parameters()):
+            if not torch.compiler.is_compiling():
+                self._look_again()
+            if self._untrained:
+                raise SettingError(
+                    "This net was never trained. Create it with pretrained=True, or load its weights before making "
+                    "Layers of it. If random weights are what you want, pass allow_untrained=True."
+                )
         x = self.normalise(x)
         found = {}
         for name, layer in self.layers.items():
@@ -49,6 +78,31 @@ class Layers(nn.Module):
             if name in self.names:
                 found[name] = x
         return {name: found[name] for name in self.names}
+
+
+def _is_untrained(part: nn.Module) -> bool:
+    """vggzoo, timm and torchvision all start from zero biases, and from filters that are white noise.
+
+    Training moves the biases and, where it has none to move, still makes neighbouring taps of a filter alike.
+    """
+    weights = {name: weight.detach() for name, weight in part.named_parameters()}
+    biases = [weight for name, weight in weights.items() if name.endswith("bias")]
+    if not biases or any(bias.is_meta or bias.any() for bias in biases):
+        return False
+    filters = (weight[:64].float() for weight in weights.values() if weight.ndim == 4 and weight.shape[3] > 1)
+    products = (taps[..., 1:] * taps[..., :-1] for taps in filters)
+    return all(one.sum().abs() < 5 * one.norm() for one in products)  # within five standard deviations of zero
+
+
+def input_statistics(model: Any) -> tuple[tuple[float, ...], ...]:
+    """The mean and the deviation of each channel that a timm model takes, for pictures in 0–1.
+
+    Its config keeps those of RGB whatever `in_chans` is. timm adds up the colours' filters for a grey net, and repeats
+    them for other counts, and the statistics follow.
+    """
+    channels = getattr(model, "in_chans", 3)
+    given = (model.pretrained_cfg[name] for name in ("mean", "std"))
+    return tuple((fmean(values),) if channels == 1 else tuple(islice(cycle(values), channels)) for values in given)
 
 
 class Normalise(nn.Module):
@@ -62,13 +116,35 @@ class Normalise(nn.Module):
         if not hasattr(model, "pretrained_cfg"):
             raise SettingError("This model does not say how its input is normalised. Make it with timm.create_model.")
         weight = next(model.parameters())
-        for name in ("mean", "std"):
-            self.register_buffer(name, weight.new_tensor(model.pretrained_cfg[name]).view(-1, 1, 1), persistent=False)
+        for name, values in zip(("mean", "std"), input_statistics(model), strict=True):
+            self.register_buffer(name, weight.new_tensor(values).view(-1, 1, 1), persistent=False)
+        self._batches = 0
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
             raise SettingError(f"The batch holds {x.dtype}. Give floating-point RGB in 0–1: divide by 255.")
+        self._check_range(x)
         return (x - self.mean) / self.std
+
+    def _check_range(self, x: Tensor) -> None:
+        """A graph that is saved gets no check. One that is compiled gets a check that needs no answer from the GPU."""
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            return
+        if torch.compiler.is_compiling():
+            torch._assert_async(~_is_too_bright(x), _WRONG_RANGE)
+            return
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        # Reading the answer makes the host wait for a GPU, so there only the first batches are checked, and then a few.
+        if x.is_cpu or self._batches < 8 or self._batches % 101 == 0:
+            with suppress(RuntimeError):  # under vmap and on the meta device there is no answer to read
+                if _is_too_bright(x):
+                    raise SettingError(_WRONG_RANGE)
+        self._batches += 1
+
+
+def _is_too_bright(x: Tensor) -> Tensor:
+    return (x > _TOO_BRIGHT).sum() > _MOST_TOO_BRIGHT * x.numel()
 
 
 def _stretched(x: Tensor, axis: int) -> Tensor:

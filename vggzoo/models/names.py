@@ -1,18 +1,25 @@
 """The paper's names for a net's layers: conv3_3, relu3_3, pool5, fc7, relu7."""
 
+from collections.abc import Iterable
+from types import MethodType
 from typing import Any
 
+from timm.layers import ClassifierHead
+from timm.models.vgg import VGG, ConvMlp
 from torch import nn
 
 from vggzoo.errors import SettingError, did_you_mean
+from vggzoo.models import vgg
 
 _KINDS = {nn.Conv2d: "conv", nn.BatchNorm2d: "bn", nn.ReLU: "relu"}
+_FC_LAYERS = "fc6", "relu6", "fc7", "relu7", "fc8"
 
 
 def named_layers(model: Any) -> dict[str, nn.Module]:
     """The layers of one of our VGGs or timm's, in the order they run, without dropout and global pooling.
 
-    Of a model without timm's fc layers (torchvision's, or one that timm has pruned), the convolutional part.
+    Only those that run as timm runs them have names. So of torchvision's model, of one that timm has pruned, and of
+    one with a `forward` or `pre_logits` of its own, they are the convolutional part.
     """
     if not _has_plain_trunk(model):
         raise SettingError(
@@ -28,22 +35,38 @@ def named_layers(model: Any) -> dict[str, nn.Module]:
             kind = next((name for base, name in _KINDS.items() if isinstance(layer, base)), "lrn")
             depth += kind == "conv"
             layers[f"{kind}{block}_{depth}"] = layer
-    hidden: Any = getattr(model, "pre_logits", None)
-    if hasattr(hidden, "fc1"):
+    if _has_timms_forward(model) and runs_as(hidden := model.pre_logits, ConvMlp):
         layers |= {"fc6": hidden.fc1, "relu6": hidden.act1, "fc7": hidden.fc2, "relu7": hidden.act2}
-        if model.num_classes:
+        if model.num_classes and runs_as(model.head, ClassifierHead):
             layers["fc8"] = model.head.fc
     return layers
 
 
+def runs_as(module: nn.Module, kind: type[nn.Module], methods: Iterable[str] = ("forward",)) -> bool:
+    """Whether `module` is a `kind` in which neither a subclass nor the instance has replaced these methods."""
+    return isinstance(module, kind) and all(
+        getattr(module, name) == MethodType(getattr(kind, name), module) for name in (*methods, "__call__")
+    )
+
+
+def _has_timms_forward(model: nn.Module) -> bool:
+    kind = vgg.VGG if isinstance(model, vgg.VGG) else VGG
+    return runs_as(model, kind, ("forward", "forward_features", "forward_head"))
+
+
 def _has_plain_trunk(model: Any) -> bool:
-    trunk = getattr(model, "features", None)
-    return isinstance(trunk, nn.Sequential) and not any(list(layer.children()) for layer in trunk)
+    trunk: Any = getattr(model, "features", None)
+    return runs_as(trunk, nn.Sequential) and not any(list(layer.children()) for layer in trunk)
 
 
 def layers_through(model: nn.Module, last: str) -> dict[str, nn.Module]:
     """`named_layers` from the first to the one called `last`."""
     layers = named_layers(model)
+    if last in _FC_LAYERS and last not in layers and isinstance(model, VGG) and model.num_classes:
+        raise SettingError(
+            f'This {type(model).__name__} has a forward, pre_logits or head of its own, so it has no layer "{last}". '
+            f"Its last by the paper's names is {list(layers)[-1]}."
+        )
     if last not in layers:
         raise SettingError(f'There is no layer "{last}".{did_you_mean(last, layers)} The layers: {", ".join(layers)}.')
     names = list(layers)

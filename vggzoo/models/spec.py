@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+WINDOW = 7  # fc6 sees the 7×7 map that five poolings leave of a 224×224 crop
+
 
 @dataclass(frozen=True)
 class Spec:

@@ -11,9 +11,8 @@ from timm.models.vgg import ConvMlp
 from torch import Tensor, nn
 
 from vggzoo.errors import SettingError
-from vggzoo.models.spec import Spec
+from vggzoo.models.spec import WINDOW, Spec
 
-WINDOW = 7  # fc6 sees the 7×7 map that five poolings leave of a 224×224 crop
 LRN_GAIN = 2.0**-0.75  # what local response normalisation multiplies small activations by
 
 

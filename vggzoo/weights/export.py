@@ -10,7 +10,7 @@ from torch.export import Dim
 
 from vggzoo.errors import SettingError
 from vggzoo.files import replacing
-from vggzoo.models.layers import Layers
+from vggzoo.models.layers import Layers, input_statistics
 
 
 def export_onnx(model: Any, file: Path, *, layers: list[str] | None = None, normalise: bool = False) -> None:
@@ -22,7 +22,7 @@ def export_onnx(model: Any, file: Path, *, layers: list[str] | None = None, norm
         raise SettingError('Writing ONNX needs more libraries: pip install "vggzoo[convert]".')
     if not file.parent.is_dir() or file.is_dir():
         raise SettingError(f"Cannot write {file}. Give --out a file's name in a folder that exists.")
-    tapped = Layers(model, list(dict.fromkeys(layers or ["fc8"])), normalise=normalise)
+    tapped = Layers(model, list(dict.fromkeys(layers or ["fc8"])), normalise=normalise, allow_untrained=True)
     free = {0: Dim("batch"), 2: Dim("height"), 3: Dim("width")}
     example = torch.zeros(2, model.in_chans, 300, 340)
     program = torch.onnx.export(
@@ -30,7 +30,7 @@ def export_onnx(model: Any, file: Path, *, layers: list[str] | None = None, norm
     )
     assert program  # only the legacy exporter returns none
     config = model.pretrained_cfg
-    mean, std = ((0, 0, 0), (1, 1, 1)) if normalise else (config["mean"], config["std"])
+    mean, std = ((0,) * model.in_chans, (1,) * model.in_chans) if normalise else input_statistics(model)
     program.model.metadata_props.update(
         origin=config.get("description", "unknown"),
         licence=config.get("license", "unknown"),

@@ -7,7 +7,7 @@ from timm.models import load_state_dict
 from torch import Tensor, nn
 
 from vggzoo.errors import WeightsError
-from vggzoo.models.vgg import WINDOW
+from vggzoo.models.spec import WINDOW
 from vggzoo.weights.hub import damaged
 from vggzoo.weights.tensors import load_tensors
 
