@@ -1,4 +1,7 @@
 import pickle
+from contextlib import nullcontext
+from copy import deepcopy
+from types import MethodType
 
 import pytest
 import timm
@@ -99,13 +102,119 @@ def test_a_second_pooling_in_a_block_is_not_lost(device):
     assert_same(model, torch.randn(2, 3, 230, 460), device)
 
 
-def test_a_dilated_fc6_and_a_hook_are_refused():
-    dilated, hooked = seeded("vgg_narrow_a"), seeded("vgg_narrow_a")
-    dilated.pre_logits.fc1.dilation = (2, 2)
+def test_a_hook_is_refused():
+    hooked = seeded("vgg_narrow_a")
     hooked.features[0].register_forward_hook(print)
-    for model, cause in [(dilated, "fc6"), (hooked, "hooks, and features.0 has one")]:
-        with pytest.raises(SettingError, match=cause):
-            vggzoo.accelerate(model)
+    with pytest.raises(SettingError, match=r"hooks, and features\.0 has one"):
+        vggzoo.accelerate(hooked)
+
+
+def subclassed(module, **methods):
+    module.__class__ = type("Mine", (type(module),), methods)
+
+
+def with_own_forward(model):
+    model.centre, plain = torch.tensor([0.5, 0.2, 0.9]).view(3, 1, 1), type(model).forward
+    subclassed(model, forward=lambda self, x: plain(self, (x - self.centre) * 3).softmax(1))
+
+
+def shrinking_large_pictures(model):
+    """No small probe would show it."""
+    plain = type(model).forward
+    model.forward = MethodType(lambda self, x: plain(self, x[..., ::2] if x.shape[3] > 280 else x), model)
+
+
+def with_own_pre_logits(model):
+    subclassed(model.pre_logits, forward=lambda self, x: self.fc2(self.fc1(x).tanh()))
+
+
+CHANGES = {
+    "forward": with_own_forward,
+    "instance's forward": shrinking_large_pictures,
+    "forward_head": lambda model: subclassed(model, forward_head=lambda self, x: x.view(len(x), -1)),
+    "pre_logits subclass": with_own_pre_logits,
+    "pre_logits replaced": lambda model: setattr(model, "pre_logits", nn.Sequential(nn.Conv2d(32, 64, 1), nn.GELU())),
+    "dilated fc6": lambda model: vars(model.pre_logits.fc1).update(dilation=(2, 2), padding=(3, 3)),
+    "PReLU": lambda model: setattr(model.pre_logits, "act2", nn.PReLU()),
+    "head subclass": lambda model: subclassed(model.head, forward=lambda self, x: self.fc(x.amin((2, 3)) + 1)),
+    "head replaced": lambda model: setattr(model, "head", nn.Conv2d(64, 3, 1)),
+    "fc8 replaced": lambda model: setattr(model.head, "fc", nn.Sequential(nn.BatchNorm1d(64).eval(), nn.Linear(64, 3))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_head_or_forward_gives_its_own_output(device, change):
+    model = seeded("vgg_narrow_a")
+    CHANGES[change](model)
+    assert_same(model, torch.randn(2, 3, 230, 290), device)
+
+
+def pooled_to_one_position(model):
+    model.avgpool, model.classifier = nn.AdaptiveMaxPool2d(1), nn.Linear(32, 5)
+
+
+@pytest.mark.parametrize("change", [with_own_forward, shrinking_large_pictures, pooled_to_one_position])
+def test_a_changed_torchvision_net_gives_its_own_output(device, change):
+    model = torchvision_net()
+    change(model)
+    assert_same(model, torch.randn(2, 3, 230, 290), device)
+
+
+def test_a_net_for_one_size_with_more_arguments_and_outputs_keeps_them():
+    def forward(self, x, gain=1):
+        maps = self.features(x.expand(-1, 3, -1, -1)).view(len(x), 32 * 49)
+        return {"maps": maps * gain, "class": self.classifier(maps).argmax(1)}
+
+    model, x = torchvision_net(), torch.randn(2, 1, 224, 224)
+    subclassed(model, forward=forward)
+    fast, expected = vggzoo.accelerate(model, precision="fp32"), model(x, gain=2)
+    for weight in model.parameters():
+        weight.data.zero_()
+    torch.testing.assert_close(fast(x, gain=2), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_weights_of_any_type_pass_the_probe(dtype):
+    model, x = seeded("vgg_narrow_d_bn").to(dtype), torch.randn(2, 3, 64, 64)
+    actual, expected = vggzoo.accelerate(model, precision="fp32")(x), model.float()(x)
+    assert (actual - expected).norm() < 1e-4 * expected.norm()
+
+
+def closing_over_the_model(model):
+    plain = model.forward
+    model.forward = lambda x: 2 * plain(x)
+
+
+def slicing_the_trunk(model):
+    subclassed(model, forward=lambda self, x: self.features[:7](x))
+
+
+def with_mirrored_filters(model):
+    model.features[4]._conv_forward = lambda x, weight, bias: torch.conv2d(x, weight.flip(3), bias, padding=1)
+
+
+def with_a_patched_layer(model):
+    model.features[2].forward = torch.abs
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (with_own_forward, None),
+        (closing_over_the_model, "method of a subclass"),
+        (slicing_the_trunk, "as one piece"),
+        (with_mirrored_filters, "On a probe input"),
+        (with_a_patched_layer, r"features\[2\]"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_and_vetting_changes_nothing(change, cause):
+    model = torchvision_net().train()
+    change(model)
+    state, random = deepcopy(model.state_dict()), torch.get_rng_state()
+    with pytest.raises(SettingError, match=cause) if cause else nullcontext():
+        vggzoo.accelerate(model)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert all(part.training for part in model.modules()) and torch.equal(torch.get_rng_state(), random)
 
 
 def test_training_gradients_and_odd_input_are_refused():

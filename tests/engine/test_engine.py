@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from narrow_nets import ZOO, seeded
+from PIL import Image
 
 from tests import plain
 from vggzoo.data.images import UnreadableImage, read_image
@@ -74,6 +75,26 @@ def test_fc8_gives_the_logits(engine_for):
     model = seeded("vgg_narrow_a").requires_grad_(False)
     for picture, logits in zip(PICTURES, outputs(engine_for(model, "fc8"), PICTURES, flip=False), strict=True):
         assert relative_error(logits, model(plain.as_input(model, picture)).numpy()) < 1e-4
+
+
+def test_a_vgg_with_its_own_forward_gives_its_own_logits_and_a_dilated_one_is_refused():
+    model = seeded("vgg_narrow_a").requires_grad_(False)
+    model.__class__ = type("Mine", (type(model),), {"forward_head": lambda self, x: x.amax((2, 3))[:, :5]})
+    [logits] = outputs(build_engine(model, "fc8", "cpu", "fp32"), PICTURES[1:2], flip=False)
+    assert relative_error(logits, model(plain.as_input(model, PICTURES[1])).numpy()) < 1e-4
+    with pytest.raises(SettingError, match="of its own"):
+        build_engine(model, "relu7")
+    model.features[3].dilation = model.features[3].padding = 2, 2
+    with pytest.raises(SettingError, match=r"features\[3\]"):
+        build_engine(model, "pool5")
+
+
+@pytest.mark.parametrize("net", ["vgg_narrow_a", "test_resnet"])
+def test_a_grey_net_sees_the_picture_in_grey(engine_for, net):
+    model = seeded(net, in_chans=1, pretrained_cfg_overlay={"mean": (0.3, 0.4, 0.5), "std": (0.1, 0.2, 0.3)})
+    grey = np.asarray(Image.fromarray(PICTURES[1]).convert("F"))
+    expected = model(torch.tensor((grey / 255 - 0.4) / 0.2)[None, None]).detach().numpy()
+    assert relative_error(outputs(engine_for(model, "fc8"), PICTURES[1:2], flip=False)[0], expected) < 1e-4
 
 
 @pytest.mark.parametrize("net", ["vgg_narrow_a_lrn", "vgg_narrow_c", "vgg_narrow_d"])

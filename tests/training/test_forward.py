@@ -22,6 +22,11 @@ def test_the_fused_pass_has_the_plain_modules_outputs_and_gradients(net, device)
         assert (fused - plain).norm() < 1e-3 * plain.norm()
 
 
+def test_a_head_that_stacks_mean_and_maximum_gives_the_modules_outputs():
+    model, x = seeded("vgg_narrow_a", global_pool="catavgmax"), torch.randn(2, 3, 224, 224)
+    torch.testing.assert_close(CropNet(model, 0).eval()(x), model(x), rtol=1e-3, atol=1e-4)
+
+
 def test_dropout_is_the_modules_own_in_training_and_absent_in_validation():
     model, x = seeded("vgg_narrow_a", drop_rate=0.5), torch.randn(2, 3, 224, 224)
     for training in (True, False):

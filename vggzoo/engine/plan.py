@@ -28,8 +28,10 @@ class Convolution:
     def __call__(self, x: Tensor) -> Tensor:
         """In torch, on (batch, channels, height, width) of the weights' device and type."""
         if not self.padding:  # as a convolution, cuDNN gives fc6 a kernel that takes longer than the rest of the net
-            windows = x.permute(0, 2, 3, 1).unfold(1, self.side, 1).unfold(2, self.side, 1).movedim(3, -1).flatten(3)
-            x = nn.functional.linear(windows, self.weight.permute(0, 2, 3, 1).flatten(1), self.bias).permute(0, 3, 1, 2)
+            windows, weight = x.permute(0, 2, 3, 1).unfold(1, self.side, 1).unfold(2, self.side, 1), self.weight
+            if not weight.is_contiguous():  # channels last: follow its order, or all of fc6 would be copied
+                windows, weight = windows.movedim(3, -1), weight.permute(0, 2, 3, 1)
+            x = nn.functional.linear(windows.flatten(3), weight.flatten(1), self.bias).permute(0, 3, 1, 2)
             return x.relu_() if self.relu else x
         convolve = convolve_and_rectify if self.relu else torch.conv2d
         x = convolve(x, self.weight, self.bias, padding=self.padding)

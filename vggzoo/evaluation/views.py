@@ -26,17 +26,25 @@ class View:
     reading: Reading = AS_SEEN
 
     def __post_init__(self) -> None:
-        side = self.net.config["input_size"][-1]
-        if self.kind != "dense" and self.short_side < side:
+        side = max(self.net.crop)
+        if self.kind != "dense" and self.short_side < side and not self._is_timms:
             raise SettingError(
                 f"A crop of {side} pixels does not fit a short side of {self.short_side}. Raise the scale."
             )
         if self.kind == "multi-crop" and self.net.fixed_size:
             raise SettingError(f"{self.net.name} takes pictures of one size only, so has no crops to choose from.")
 
+    @property
+    def _is_timms(self) -> bool:
+        """Whether timm's transform makes the view. Models that are no VGG have their published figures by it."""
+        net = self.net
+        own_crop = self.kind == "single-crop" and not net.is_vgg and self.short_side == net.short_side_for_crops
+        return net.fixed_size or own_crop
+
     def record(self) -> dict[str, Any]:
         """Everything that the probabilities depend on, apart from the picture."""
-        return {"kind": self.kind, "short_side": self.short_side, "weights": self.net.record(self.reading)}
+        cut = self.net.data_config if self._is_timms else None if self.kind == "dense" else list(self.net.crop)
+        return {"kind": self.kind, "short_side": self.short_side, "cut": cut, "weights": self.net.record(self.reading)}
 
     def __call__(self, sources: Sequence[Source]) -> Iterator[np.ndarray | UnreadableImage]:
         """Logits are averaged over a dense map's positions, and probabilities over the crops and the flip."""
@@ -56,12 +64,14 @@ class View:
                 raise WeightsError(f"The output of {self.net.name} is not finite: its weights are damaged.")
 
     def _cut(self, source: Source) -> list[np.ndarray]:
+        if self._is_timms:
+            return [self.net.read_as_timm(source, self.reading)]
         [pixels] = self.net.read(source, [self.short_side], self.reading)
         if self.kind == "dense":
             return [pixels]
-        side = self.net.config["input_size"][-1]
-        tops, lefts = (crop_starts(self.kind, length - side) for length in pixels.shape[:2])
-        return [pixels[top : top + side, left : left + side] for top in tops for left in lefts]
+        height, width = self.net.crop
+        tops, lefts = (crop_starts(self.kind, slack) for slack in np.subtract(pixels.shape[:2], (height, width)))
+        return [pixels[top : top + height, left : left + width] for top in tops for left in lefts]
 
 
 def crop_starts(kind: str, slack: int) -> np.ndarray:
@@ -78,8 +88,15 @@ def views_of(nets: Sequence[Net], kinds: str, scales: Sequence[int] | None, read
         View(net, kind, scale, net.as_trained(reading))
         for net in nets
         for kind in kinds.split("+")
-        for scale in net.scales(scales, usual=[net.short_side])
+        for scale in net.scales(scales, usual=[_usual_side(net, kind)])
     ]
+
+
+def _usual_side(net: Net, kind: str) -> int:
+    if kind == "dense":
+        return net.short_side
+    # timm pads a crop that is larger than the picture, as a few models ask. A grid of crops has to fit.
+    return net.short_side_for_crops if kind == "single-crop" else max(net.short_side_for_crops, *net.crop)
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

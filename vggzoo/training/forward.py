@@ -1,7 +1,6 @@
 """The forward pass of training: from a batch of bytes to the outputs of fc8."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import torch
@@ -9,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vggzoo.engine.building import on_tensors
-from vggzoo.engine.plan import fuse
-from vggzoo.models.names import named_layers
+from vggzoo.engine.lower import trunk_steps
 from vggzoo.training.fused import compiled, fused_trunk
 
 Trunk = Callable[[Tensor], Tensor]
@@ -24,8 +22,7 @@ def net_input(pixels: Tensor, flips: Tensor, offsets: Tensor, scale: Tensor, dty
 
 def frozen_trunk(model: Any, dtype: torch.dtype) -> Trunk:
     """Convolutions that learn nothing need no gradients, so on a CPU they can run on the engine's quicker kernels."""
-    layers = dict(islice(named_layers(model).items(), len(model.features)))
-    maps, _ = on_tensors(fuse(layers), torch.device("cpu"), "bf16" if dtype == torch.bfloat16 else "fp32")
+    maps, _ = on_tensors(trunk_steps(model), torch.device("cpu"), "bf16" if dtype == torch.bfloat16 else "fp32")
     return lambda x: maps(x).to(x.dtype)
 
 
@@ -55,4 +52,6 @@ class CropNet(nn.Module):
             for fc in (model.pre_logits.fc1, model.pre_logits.fc2):
                 x = functional.linear(x, fc.weight.permute(0, 2, 3, 1).flatten(1), fc.bias).relu()
                 x = functional.dropout(x, self.dropout, self.training)
+            if model.head.global_pool.feat_mult() == 2:  # catavgmax, of a single position
+                x = x.repeat(1, 2)
             return model.head.fc(x).float()
