@@ -6,8 +6,12 @@ from tests import plain
 from tests.data.pictures import STORE, exif, save
 from tests.evaluation import plainly
 from tests.localisation import runs
+from vggzoo import Spec
 from vggzoo.data.reading import Reading
+from vggzoo.errors import SettingError
+from vggzoo.localisation import localiser
 from vggzoo.localisation.localiser import Localiser
+from vggzoo.models import factory
 
 IMAGE = Image.fromarray(plain.noise(100, 163))
 
@@ -70,3 +74,44 @@ def test_a_rotated_photo_gives_the_boxes_of_the_upright_one(tmp_path):
     np.testing.assert_allclose(turned, [upright] * 7, atol=1e-3)
     [stored] = Localiser([tmp_path], reading=Reading(as_stored=True))([tmp_path / "6.png"])
     assert stored.size == IMAGE.size[::-1]
+
+
+@pytest.fixture
+def with_blocks(monkeypatch):
+    """Makes the narrow net A one with another number of blocks, as a plugin may define."""
+
+    def change(count):
+        spec = Spec("vgg_narrow_a", ((1,),) * count, widths=(16,) * count, hidden=64)
+        monkeypatch.setattr(
+            factory, "build", lambda _, *given, build=factory.build, **options: build(spec, *given, **options)
+        )
+
+    return change
+
+
+def test_with_four_blocks_each_window_gets_the_box_of_its_own_crop(tmp_path, with_blocks, monkeypatch):
+    with_blocks(4)  # of 1×1 filters, so that a window of the dense map sees nothing beyond its crop
+    _, regressor = runs.made_up(tmp_path)
+    given = []
+    monkeypatch.setattr(localiser, "merge", lambda boxes, beliefs: given.append(boxes) or (boxes, beliefs))
+    [_] = Localiser([tmp_path], "dense", [240], precision="fp32")([IMAGE])
+    [found] = Localiser([tmp_path], "single-crop", [240], precision="fp32")([IMAGE])
+
+    pixels = np.asarray(plain.rescaled(IMAGE, 240))  # 391 wide
+
+    def of_crop(top, left):
+        outputs = regressor(plain.as_input(regressor, pixels[top : top + 224, left : left + 224])).detach().numpy()
+        return list(window_boxes(outputs, pixels, top, left))
+
+    expected = np.array([of_crop(top, left) for top in (0, 16) for left in range(0, 161, 16)])
+    assert any(boxes.shape == (22, 4) and np.allclose(boxes, expected[:, 0], atol=0.01) for boxes in given[:3])
+    np.testing.assert_allclose(list(found.central.values()), of_crop(8, 84), atol=0.01)
+
+
+def test_a_net_whose_window_exceeds_the_crop_is_refused_the_dense_protocol(tmp_path, with_blocks):
+    with_blocks(6)
+    runs.made_up(tmp_path)
+    with pytest.raises(SettingError, match=r"sees 448 pixels.*single-crop"):
+        Localiser([tmp_path])
+    [found] = Localiser([tmp_path], "single-crop")([IMAGE])
+    assert len(found.central) == 3

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from vggzoo.data.images import Source, UnreadableImage, scaled_size
 from vggzoo.data.reading import AS_SEEN, Reading
@@ -17,12 +18,12 @@ from vggzoo.localisation import boxes
 from vggzoo.localisation.found import Found, Guess
 from vggzoo.localisation.merging import CLOSE, merge
 from vggzoo.localisation.trained import FORMAT, Trained, output_names
+from vggzoo.models.spec import WINDOW
 from vggzoo.weights.record import CROP
 
 VIEWS = ("single-crop", "dense")
 GUESSES = 5
 """As many as ILSVRC's rule allows."""
-_STRIDE = 32  # of five poolings: the pixels from one position of a dense map to the next
 
 
 class _Look(NamedTuple):
@@ -75,6 +76,8 @@ class Localiser:
             names = labels_of(regressor.config, regressor.engine.channels)
             if names not in (output_names(self.labels, True), output_names(self.labels, False)):
                 raise RunError(f"{regressor.name} is no regressor for the classes of {classifier.name}. Train again.")
+            if not self.simple:
+                _check_dense(regressor, classifier)
             for scale in scales or [regressor.short_side]:
                 own = regressor.as_trained(reading)
                 self._pairs.append((View(classifier, views, scale, own), View(regressor, views, scale, own)))
@@ -105,9 +108,7 @@ class Localiser:
                 continue
             size = self.reading.size(source)
             pairs = zip(self._pairs, maps[::2], maps[1::2], strict=True)
-            looks = [
-                self._look(size, view.short_side, logits[0], outputs[0, 0]) for (view, _), logits, outputs in pairs
-            ]
+            looks = [self._look(size, view, logits[0], outputs[0, 0]) for (_, view), logits, outputs in pairs]
             yield np.concatenate([size, *self._answers(looks, size)], axis=None)
 
     def found(self, row: np.ndarray) -> Found:
@@ -118,16 +119,18 @@ class Localiser:
             dict(zip(self.labels, central.reshape(-1, 4), strict=False)),
         )
 
-    def _look(self, size: tuple[int, int], short_side: int, logits: np.ndarray, outputs: np.ndarray) -> _Look:
+    def _look(self, size: tuple[int, int], view: View, logits: np.ndarray, outputs: np.ndarray) -> _Look:
         """`logits` are (flips, height, width, classes), and `outputs` (height, width, 4 or 4 × classes)."""
-        scaled, (height, width), classes = scaled_size(size, short_side), outputs.shape[:2], len(self.labels)
+        scaled, stride, classes = scaled_size(size, view.short_side), view.net.stride, len(self.labels)
+        outputs = _by_crop(outputs, stride)
+        height, width = outputs.shape[:2]
         if self.simple:
             lefts, tops = (crop_starts("single-crop", length - CROP) for length in scaled)
         else:
-            lefts, tops = _STRIDE * np.arange(width), _STRIDE * np.arange(height)
+            lefts, tops = stride * np.arange(width), stride * np.arange(height)
         return _Look(
             probabilities=softmax(logits.mean(axis=(1, 2))).mean(axis=0),
-            by_window=softmax(logits[0].reshape(-1, classes).astype(float)),
+            by_window=softmax(_by_crop(logits[0], stride).reshape(-1, classes).astype(float)),
             outputs=np.broadcast_to(outputs.reshape(height * width, -1, 4), (height * width, classes, 4)),
             corners=np.stack(np.meshgrid(lefts, tops), axis=-1).reshape(-1, 2),
             steps=np.divide(size, scaled),
@@ -151,3 +154,24 @@ class Localiser:
         ]
         guesses.sort(key=lambda guess: -guess[1])
         return [np.array([*guesses, *[(-1,) * 6] * GUESSES][:GUESSES]), *central]
+
+
+def _check_dense(regressor: Net, classifier: Net) -> None:
+    if (window := WINDOW * regressor.stride) > CROP:
+        raise SettingError(
+            f"Each position of {regressor.name} sees {window} pixels, and its boxes were learnt on crops of {CROP}. "
+            "Use --views single-crop."
+        )
+    if regressor.stride != classifier.stride:
+        raise RunError(f"{regressor.name} and {classifier.name} have different strides. Use --views single-crop.")
+
+
+def _by_crop(maps: np.ndarray, stride: int) -> np.ndarray:
+    """From the positions of a map (height, width, outputs) to the windows of a training crop's size.
+
+    With five poolings they are the same. With fewer, a crop holds several positions, and the net learnt their mean.
+    """
+    span = max(1, CROP // stride - WINDOW + 1)
+    for axis in (0, 1):
+        maps = sliding_window_view(maps, min(span, maps.shape[axis]), axis).mean(axis=-1)
+    return maps
