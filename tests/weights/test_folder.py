@@ -37,12 +37,14 @@ def test_saving_a_loaded_model_keeps_what_its_folder_said(tmp_path):
 
 
 def test_how_pictures_were_read_stays_with_the_model(tmp_path, narrow_model):
-    assert "reading" not in load_model(narrow_model).pretrained_cfg
+    assert not hasattr(load_model(narrow_model), "reading")
     reading = {"as_stored": True, "range": [0, 4095]}
     save_folder(load_model(narrow_model), tmp_path / "a", **WHOSE, reading=reading)
     save_folder(load_model(tmp_path / "a"), tmp_path / "b", **WHOSE)
     assert read_config(tmp_path / "b")["vggzoo"]["reading"] == reading
-    assert load_model(tmp_path / "b").pretrained_cfg["reading"] == reading
+    assert load_model(tmp_path / "b").reading == reading
+    timm.models.save_for_hf(load_model(tmp_path / "b"), tmp_path / "c", safe_serialization=True)
+    assert timm.create_model(f"local-dir:{tmp_path / 'c'}").num_classes == 1000
 
 
 @pytest.mark.parametrize("classes", [0, 2])

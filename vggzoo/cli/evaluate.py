@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from vggzoo.cli import options
 from vggzoo.cli.options import Device, Models, Out, Precision, Scales, Seed, Strict, Views, command_line, parse_scales
 from vggzoo.cli.terminal import counting, note, say
 
@@ -22,6 +23,13 @@ def evaluate(
     views: Views = None,
     split: SplitName = None,
     strict: Strict = False,
+    overwrite: options.Overwrite = False,
+    images_folder: options.ImagesFolder = None,
+    path_column: options.PathColumn = None,
+    label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
+    group_column: options.GroupColumn = None,
+    pixel_range: options.PixelRange = None,
     device: Device = "auto",
     precision: Precision = "auto",
     seed: Seed = 0,
@@ -32,10 +40,22 @@ def evaluate(
     from vggzoo.runs.folder import default_folder
 
     # The folder does not depend on the models and views, so that another combination finds those already computed.
-    folder = out or default_folder(data, ["evaluate", split])
+    folder = out or default_folder(data, ["evaluate", split, *options.reading_flags(context)])
     models, sides = model or [DEFAULT_MODEL], parse_scales(scales)
     job = Evaluation(
-        data, folder, models, views or "dense", sides, split, strict, device, precision, command_line(context)
+        data,
+        folder,
+        models,
+        views or "dense",
+        sides,
+        split,
+        strict,
+        device,
+        precision,
+        command_line(context),
+        options.parse_range(pixel_range),
+        options.list_options(context),
+        overwrite,
     )
     with counting("Evaluating") as progress:
         job.run(progress, lambda results: _present(folder, results))

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from vggzoo.cli import options
 from vggzoo.cli.options import Device, Models, Out, Precision, Scales, Seed, Strict, command_line, parse_scales
 from vggzoo.cli.terminal import counting, note, say
 from vggzoo.errors import SettingError
@@ -30,6 +31,13 @@ def extract(
         str | None, Option(help="One of the paper's: caltech101, caltech256, voc2007, voc2012 or voc2012-action.")
     ] = None,
     strict: Strict = False,
+    overwrite: options.Overwrite = False,
+    images_folder: options.ImagesFolder = None,
+    path_column: options.PathColumn = None,
+    label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
+    group_column: options.GroupColumn = None,
+    pixel_range: options.PixelRange = None,
     device: Device = "auto",
     precision: Precision = "auto",
     seed: Seed = 0,
@@ -47,21 +55,35 @@ def extract(
     combine = combine or (paper.combine if paper else "stack")
     box = bool(paper and paper.box) if box is None else box
     settings = Settings(tuple(model or [DEFAULT_MODEL]), layer, parse_scales(scales), combine, flip, box)
-    folder = out or default_folder(data or Path("digits"), [settings, protocol, precision, seed, data is None])
+    folder = out or default_folder(
+        data or Path("digits"), [settings, protocol, precision, seed, data is None, *options.reading_flags(context)]
+    )
     job = Extraction(
-        data or _sample(folder), folder, settings, paper, svm, strict, seed, device, precision, command_line(context)
+        data or _sample(folder, overwrite),
+        folder,
+        settings,
+        paper,
+        svm,
+        strict,
+        seed,
+        device,
+        precision,
+        command_line(context),
+        options.parse_range(pixel_range),
+        options.list_options(context),
+        overwrite,
     )
     with counting("Describing") as progress:
         job.run(progress, note, lambda results: _present(folder, results))
 
 
-def _sample(folder: Path) -> Path:
+def _sample(folder: Path, overwrite: bool) -> Path:
     from vggzoo.engine.ranks import is_leader
     from vggzoo.features.sample import ABOUT, write_sample
     from vggzoo.runs.folder import claimed
 
     if is_leader():
-        if (folder / "features.npy").exists() and not (folder / "digits").exists():
+        if (folder / "features.npy").exists() and not (folder / "digits").exists() and not overwrite:
             raise SettingError(f"{folder} holds a run on other pictures, which the sample would replace. Give DATA.")
         note(f"No DATA was given, so this uses a built-in sample: {ABOUT}.")
         with claimed(folder, "extract"):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from vggzoo.cli import options
 from vggzoo.cli.evaluate import SplitName
 from vggzoo.cli.options import Device, Out, Precision, Scales, Seed, Strict, command_line, parse_scales
 from vggzoo.cli.terminal import counting, note, say
@@ -23,6 +24,13 @@ def localise(
     split: SplitName = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each picture.")] = False,
     strict: Strict = False,
+    overwrite: options.Overwrite = False,
+    images_folder: options.ImagesFolder = None,
+    path_column: options.PathColumn = None,
+    label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
+    group_column: options.GroupColumn = None,
+    pixel_range: options.PixelRange = None,
     device: Device = "auto",
     precision: Precision = "auto",
     seed: Seed = 0,
@@ -34,7 +42,7 @@ def localise(
 
     sides = parse_scales(scales)
     settings = ["localise", [str(path.resolve()) for path in (*images, *run)], views, sides, split, precision]
-    folder = out or default_folder(images[0], settings)
+    folder = out or default_folder(images[0], [*settings, *options.reading_flags(context)])
 
     def present(results: dict[str, Any], lines: list[dict[str, Any]]) -> None:
         write_report(folder / "report.html", results)
@@ -49,7 +57,21 @@ def localise(
         for remark in (*headline(results), *results["remarks"], wrote):
             (note if as_json else say)(remark)
 
-    job = Localisation(images, run, folder, views, sides, split, strict, device, precision, command_line(context))
+    job = Localisation(
+        images,
+        run,
+        folder,
+        views,
+        sides,
+        split,
+        strict,
+        device,
+        precision,
+        command_line(context),
+        options.parse_range(pixel_range),
+        options.list_options(context),
+        overwrite,
+    )
     with counting("Localising") as progress:
         job.run(progress, present)
 

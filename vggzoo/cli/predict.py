@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from vggzoo.cli import options
 from vggzoo.cli.options import Device, Models, Precision, Scales, Seed, Strict, Views, parse_scales
 from vggzoo.cli.terminal import counting, note, say, spreadsheet_text
 from vggzoo.errors import DataError, SettingError
@@ -20,6 +21,7 @@ Printer = Callable[[str, list[str], list[float]], None]
 
 
 def predict(
+    context: Context,
     images: Annotated[list[Path], Argument(help="Pictures, folders of them, or CSV lists.")],
     run: Annotated[Path | None, Option(help="Use the classifier that `extract --svm` wrote to this folder.")] = None,
     model: Models = None,
@@ -29,6 +31,9 @@ def predict(
     as_json: Annotated[bool, Option("--json", help="Print a JSON object a line.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a table with a row for each picture and class.")] = False,
     strict: Strict = False,
+    images_folder: options.ImagesFolder = None,
+    path_column: options.PathColumn = None,
+    pixel_range: options.PixelRange = None,
     device: Device = "auto",
     precision: Precision = "auto",
     seed: Seed = 0,
@@ -40,20 +45,23 @@ def predict(
         raise SettingError("Give either --json or --csv.")
     from vggzoo.data.datasets import find_images
     from vggzoo.data.images import UnreadableImage
+    from vggzoo.data.reading import ILSVRC, Reading, are_named_as
 
+    listed, ends = options.list_options(context), options.parse_range(pixel_range)
     if run:
         from vggzoo.features.classifier import Classifier
 
         classifier = Classifier.load(run)
-        items = classifier.items(images)
-        files, results = list(map(_name, items)), classifier.margins(items, device, precision)
+        items = classifier.items(images, listed)
+        files, results = list(map(_name, items)), classifier.margins(items, device, precision, ends)
         classes, score = classifier.classes, "margin"
     else:
         from vggzoo.evaluation.fusion import Fusion
         from vggzoo.registry import DEFAULT_MODEL
 
-        files = list(map(str, find_images(images)))
-        fusion = Fusion(model or [DEFAULT_MODEL], views or "dense", parse_scales(scales), device, precision)
+        files = list(map(str, find_images(images, listed)))
+        reading = Reading.of(files, are_named_as(ILSVRC, files), ends)
+        fusion = Fusion(model or [DEFAULT_MODEL], views or "dense", parse_scales(scales), device, precision, reading)
         results, classes, score = fusion(files), fusion.classes, "probability"
 
     show = _print_json if as_json else _csv_printer(score) if as_csv else _text_printer(score)

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
 stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -30,17 +31,21 @@ def note(remark: object) -> None:
     stderr.print(printable(remark))
 
 
-class _Rate(ProgressColumn):
+class _Pace(ProgressColumn):
+    """The mean rate since the start, and the time left at it. Results come in bursts, whose own rate means nothing."""
+
     def render(self, task: Task) -> Text:
-        speed = task.finished_speed or task.speed
-        return Text(f"{speed:,.1f} images/s" if speed else "")
+        done, seconds = task.completed - task.fields.get("resumed_at", 0), task.finished_time or task.elapsed
+        if not (done > 0 and seconds and task.total):
+            return Text("")
+        shown = seconds if task.finished else (task.total - task.completed) * seconds / done
+        return Text(f"{done / seconds:,.1f} images/s {timedelta(seconds=round(shown))}")
 
 
 def progress_bar() -> Progress:
-    """A bar that counts images, with their rate and the time left."""
+    """A bar that counts images, with their rate and the time left. A task may have a field `resumed_at`."""
     title = TextColumn("{task.description}", markup=False)
-    left = TimeRemainingColumn(elapsed_when_finished=True)
-    return Progress(title, BarColumn(), MofNCompleteColumn(), _Rate(), left, console=stderr, redirect_stdout=False)
+    return Progress(title, BarColumn(), MofNCompleteColumn(), _Pace(), console=stderr, redirect_stdout=False)
 
 
 @contextmanager
@@ -50,9 +55,9 @@ def counting(title: str, wanted: bool = True) -> Iterator[Callable[[int, int], N
     task = bar.add_task(title, start=False)
 
     def advance(done: int, total: int) -> None:
-        bar.start_task(task)
-        bar.update(task, total=total)
-        bar.advance(task, done - bar.tasks[0].completed)  # even by nothing, so that the rate counts from the start
+        if not done:
+            bar.reset(task)
+        bar.update(task, total=total, completed=done)
         if done == total:
             stop()
         elif wanted:

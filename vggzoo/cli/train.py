@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from vggzoo.cli import options
 from vggzoo.cli.options import Device, Precision, Seed
 from vggzoo.cli.terminal import note, say
 
@@ -21,6 +22,12 @@ def train(
         list[str] | None, Option("--set", metavar="[STAGE.]KEY=VALUE", help="Change a key, in all stages or in one.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and a measured estimate of its time.")] = False,
+    images_folder: options.ImagesFolder = None,
+    path_column: options.PathColumn = None,
+    label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
+    group_column: options.GroupColumn = None,
+    pixel_range: options.PixelRange = None,
     device: Device = "auto",
     precision: Precision = "auto",
     seed: Seed = 0,

@@ -38,7 +38,8 @@ class Display(Listener, AbstractContextManager["Display"]):
     def began(self, stage: Stage, step: int, length: int) -> None:
         note(f"Stage {describe_stage(stage, length)}" + (f". Resuming at step {step:,}." if step else "."))
         self._batch = stage.batch
-        self._task = self._bar.add_task(stage.name, total=length * stage.batch, completed=step * stage.batch)
+        done = step * stage.batch
+        self._task = self._bar.add_task(stage.name, total=length * stage.batch, completed=done, resumed_at=done)
         self._bar.start()
 
     def recorded(self, record: Record) -> None:

@@ -16,7 +16,7 @@ from vggzoo.data.voc import read_voc
 from vggzoo.data.walk import pictures_by_folder
 from vggzoo.errors import DataError
 
-__all__ = ["Box", "Dataset", "ListOptions", "NoBoxes", "Sample", "Split", "find_images", "open_dataset"]
+__all__ = ["NO_OPTIONS", "Box", "Dataset", "ListOptions", "NoBoxes", "Sample", "Split", "find_images", "open_dataset"]
 
 
 def open_dataset(

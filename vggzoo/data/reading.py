@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from vggzoo.data.images import Ranges, Source, find_ranges, fixed_ranges, read_image, size_as_read
+from vggzoo.data.ranges import FULL, UINT16
 
 PixelRange = tuple[float, float]
 
@@ -67,3 +68,5 @@ class Reading:
 
 AS_SEEN = Reading()
 """Upright, in sRGB, and each deep picture with the range that it suggests."""
+UNRECORDED = Reading(ranges={UINT16: FULL})
+"""How pictures were read for a stored classifier, model or training run that does not say."""

@@ -87,9 +87,12 @@ def _can_store(model: Any) -> bool:
     """Not a folder that is named like a model, since only timm can tell which of the two a user means."""
     import timm
 
+    from vggzoo.engine.lower import has_steps_through
+
     config = model.pretrained_cfg
     ambiguous = config.get("source") == "local-dir" and timm.is_model(Path(config["file"]).name)
-    return isinstance(model, timm.models.VGG) and bool(model.num_classes) and not ambiguous
+    is_plain = isinstance(model, timm.models.VGG) and bool(model.num_classes) and has_steps_through(model, "fc8")
+    return is_plain and not ambiguous
 
 
 def _read(entry: Path) -> Prepared | None:

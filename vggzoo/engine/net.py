@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ class Net:
     def __init__(self, name: str, layer: str | None, device: str, precision: str) -> None:
         prepared = _prepare(name, layer, device, precision)
         self.engine, self.name, self.sha256 = prepared.engine, prepared.name, prepared.sha256
+        self.title = Path(self.name).name if Path(self.name).is_absolute() else self.name
+        """Its name for others to read, which also stays the same when a model's folder moves."""
         self.config, self.data_config = prepared.config, prepared.data_config
         self.short_side = prepared.short_side
         self.is_vgg = prepared.is_vgg
@@ -58,7 +61,7 @@ class Net:
     def record(self, reading: Reading) -> dict[str, Any]:
         """Everything about this net that its outputs depend on, and its weights' origin."""
         return {
-            "name": self.name,
+            "name": self.title,
             "origin": self.config.get("description") or self.config.get("hf_hub_id"),
             "licence": self.config.get("license"),
             "sha256": self.sha256,

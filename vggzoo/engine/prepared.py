@@ -19,7 +19,7 @@ class Prepared:
     """Of the bytes of the model's tensors, in the order of its state dict."""
     short_side: int
     config: dict[str, Any]
-    """timm's `pretrained_cfg`."""
+    """timm's `pretrained_cfg`, and under "reading" how its training pictures were read."""
     data_config: dict[str, Any]
     """timm's settings for its own transform."""
     is_vgg: bool
@@ -37,7 +37,7 @@ def prepare(model: Any, name: str, layer: str | None, device: str, precision: st
     from vggzoo.engine.lower import takes_maxima
     from vggzoo.weights.folder import short_side_of
 
-    config = model.pretrained_cfg
+    config = model.pretrained_cfg | {"reading": getattr(model, "reading", None)}
     with workers(1) as aside:
         digest = aside.submit(_digest, model.state_dict())
         engine = build_engine(model, layer, device, precision)

@@ -54,9 +54,14 @@ TABLE = (
 )
 
 
+def letters_of(architectures: Sequence[str]) -> list[str]:
+    """What the paper calls these nets, in its order."""
+    return sorted(_LETTERS.get(name, name) for name in architectures)
+
+
 def nearest_row(architectures: Sequence[str], views: str, scales: Sequence[int]) -> dict[str, Any] | None:
     """The row about these nets that is most like these views. Of equals, that of the released, jittered net."""
-    nets = " + ".join(sorted(_LETTERS.get(name, name) for name in architectures))
+    nets = " + ".join(letters_of(architectures))
     views = views.replace("single-crop", "dense")
 
     def likeness(row: Row) -> tuple[bool, int]:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from vggzoo.data.datasets import Dataset, Sample
+from vggzoo.data.datasets import NO_OPTIONS, Dataset, ListOptions, Sample
 from vggzoo.data.reading import PixelRange, Reading
+from vggzoo.data.samples import describe_classes
 from vggzoo.engine.ranks import is_leader, joined
 from vggzoo.errors import DataError
 from vggzoo.evaluation import paper
@@ -20,8 +21,10 @@ from vggzoo.evaluation.fusion import Fusion
 from vggzoo.evaluation.scoring import error_rates, interval, pictures_to_score, ranks_of
 from vggzoo.evaluation.views import View
 from vggzoo.registry import DEFAULT_MODEL
+from vggzoo.runs.contents import Content, contents_of
 from vggzoo.runs.filling import Item, Progress, Work, assist, fill
 from vggzoo.runs.folder import claimed, write_lines, write_results
+from vggzoo.runs.rerun import continue_run
 
 _MISTAKES_KEPT = 24
 _ENOUGH_TO_TELL_GUESSING = 30
@@ -52,11 +55,14 @@ class Evaluation:
     command: str = ""
     """How the user asked for this, for the record."""
     pixel_range: PixelRange | None = None
+    options: ListOptions = NO_OPTIONS
+    overwrite: bool = False
+    """Whether to replace the results for other DATA."""
 
     def run(self, progress: Progress, report: Callable[[dict[str, Any]], None]) -> None:
         """Write the folder, and hand `report` the content of `results.json` while the folder is still held."""
         with joined():
-            dataset, remarks = pictures_to_score(self.data, self.split)
+            dataset, remarks = pictures_to_score(self.data, self.split, options=self.options)
             samples = _each_once(dataset)
             reading = Reading.of(list(map(dataset.file, samples)), dataset.as_stored, self.pixel_range)
             fusion = Fusion(self.models, self.views, self.scales, self.device, self.precision, reading)
@@ -67,7 +73,14 @@ class Evaluation:
                 return
             with claimed(self.out, "evaluate"):
                 items = [Item(dataset.file(row)) for row in samples]
-                kept, scored, skipped = self._fill(fusion, items, self.strict or dataset.is_benchmark, progress)
+                contents = contents_of([item.file for item in items])
+                pictures = {row.path: content for row, content in zip(samples, contents, strict=True)}
+                continue_run(
+                    self.out, "evaluate", dataset.source or dataset.root, dataset.root, pictures, self.overwrite
+                )
+                kept, scored, skipped = self._fill(
+                    fusion, items, contents, self.strict or dataset.is_benchmark, progress
+                )
                 findings = self._score(fusion, kept, scored, [samples[row] for row in scored], outputs)
                 results = {
                     "command": self.command,
@@ -77,28 +90,28 @@ class Evaluation:
                     "classes": {"data": len(outputs), "model": fusion.width},
                     "skipped": [{"path": samples[row].path, "reason": reason} for row, reason in skipped.items()],
                     **findings,
-                    "remarks": [*remarks, *findings["remarks"]],
+                    "remarks": [f"DATA has {describe_classes(dataset.classes)}.", *remarks, *findings["remarks"]],
                 }
                 report(write_results(self.out, "evaluate", results))
 
     def _fill(
-        self, fusion: Fusion, items: list[Item], strict: bool, progress: Progress
+        self, fusion: Fusion, items: list[Item], contents: list[Content], strict: bool, progress: Progress
     ) -> tuple[list[_Kept], np.ndarray, dict[int, str]]:
         """Each view's file, the pictures that every view could read, and why each of the others was skipped."""
         (self.out / "views").mkdir(exist_ok=True)
         kept: list[_Kept] = []
         skipped: dict[int, str] = {}
-        rows, contents = np.arange(len(items)), None
+        rows = np.arange(len(items))
         findings = [self.out / name for name in ("index.jsonl", "results.json", "report.html")]
         for view in fusion.views:
             file, left = self.out / "views" / _file_name(view), [items[row] for row in rows]
-            shown = _part_of(progress, len(kept), len(fusion.views))
+            shown = _part_of(progress, sum(one.computed for one in kept), len(fusion.views) - len(kept))
             stale = findings if file.exists() else ()
-            filled = fill(file, fusion.width, view.record(), _work(view), left, strict, shown, contents, stale)
+            filled = fill(file, fusion.width, view.record(), _work(view), left, contents, strict, shown, stale)
             skipped |= {int(rows[index]): reason for index, reason in filled.skipped.items()}
             rows, contents = rows[filled.kept], filled.contents
             kept.append(_Kept(view, file, rows, filled.computed))
-        progress(1, 1)
+        progress(*[sum(one.computed for one in kept)] * 2)
         return kept, rows, skipped
 
     def _score(
@@ -109,7 +122,7 @@ class Evaluation:
         for one in kept:
             probabilities = np.load(one.file, mmap_mode="r")[np.isin(one.rows, rows)]
             mean += probabilities / len(kept)
-            about = {"model": one.view.net.name, "kind": one.view.kind, "short_side": one.view.short_side}
+            about = {"model": one.view.net.title, "kind": one.view.kind, "short_side": one.view.short_side}
             file = one.file.relative_to(self.out).as_posix()
             views.append(about | {"file": file, "computed": one.computed} | _errors(ranks_of(truth, probabilities)))
 
@@ -133,7 +146,7 @@ class Evaluation:
             row = paper.nearest_row([net.config["architecture"] for net in fusion.nets], self.views, scales)
             remarks += paper.departures(row, weights, self.views, scales, len(rows))
         return {
-            "settings": {"models": [net.name for net in fusion.nets], "views": self.views, "scales": scales},
+            "settings": {"models": [net.title for net in fusion.nets], "views": self.views, "scales": scales},
             "weights": weights,
             **_errors(ranks),
             "paper": row,
@@ -162,13 +175,13 @@ def _work(view: View) -> Work:
 def _file_name(view: View) -> str:
     """The checksum keeps apart the views that differ in no other part of the name, as two precisions do."""
     checksum = sha256(json.dumps(view.record(), sort_keys=True).encode()).hexdigest()[:8]
-    model = re.sub(r"[^A-Za-z0-9_]+", "-", Path(view.net.name).name)[:60].strip("-")
+    model = re.sub(r"[^A-Za-z0-9_]+", "-", Path(view.net.title).name)[:60].strip("-")
     return f"{model}-{view.kind}-{view.short_side}-{checksum}.npy"
 
 
-def _part_of(progress: Progress, part: int, parts: int) -> Progress:
-    """One count for all the views, which supposes that each has as much to do as the present one."""
-    return lambda done, total: progress(part * total + done, parts * total) if total else None
+def _part_of(progress: Progress, before: int, views: int) -> Progress:
+    """One count for all the views, which supposes that each of the `views` left has as much to do as this one."""
+    return lambda done, total: progress(before + done, before + views * total) if total else None
 
 
 def _errors(ranks: np.ndarray) -> dict[str, Any]:

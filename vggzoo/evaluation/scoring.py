@@ -5,25 +5,27 @@ from pathlib import Path
 
 import numpy as np
 
-from vggzoo.data.datasets import Dataset, Split, open_dataset
+from vggzoo.data.datasets import NO_OPTIONS, Dataset, ListOptions, Split, open_dataset
 from vggzoo.data.samples import SPLIT_NAMES
 from vggzoo.errors import DataError, SettingError
 
 _Z = 1.959964  # a normal variable lies within this many deviations of its mean 95 times in 100
 
 
-def pictures_to_score(data: Path, split: str | None = None, boxes: bool = False) -> tuple[Dataset, list[str]]:
+def pictures_to_score(
+    data: Path, split: str | None = None, boxes: bool = False, options: ListOptions = NO_OPTIONS
+) -> tuple[Dataset, list[str]]:
     """The labelled rows of `split` or else of test, of val or of no split, and remarks on what is left out."""
     if split and split not in SPLIT_NAMES:
         raise SettingError(f'The split must be train, val or test, not "{split}".')
     wanted: list[Split | None] = [SPLIT_NAMES[split]] if split else ["test", "val", None]
-    dataset = open_dataset(data, splits=wanted, boxes=boxes)
+    dataset = open_dataset(data, splits=wanted, boxes=boxes, options=options)
     for name in wanted:
         rows = dataset.subset(name).samples
         if kept := tuple(row for row in rows if row.label is not None and (row.box or not boxes)):
             lacking = len({row.path for row in rows} - {row.path for row in kept})
             wanting = f"Pictures left out for want of a {'labelled box' if boxes else 'label'}: {lacking:,}."
-            remarks = [wanting] if lacking else []
+            remarks = [*dataset.remarks, *[wanting] * bool(lacking)]
             if name == "train" or not (name or dataset.subset(name).is_benchmark):
                 remarks.append("These are not from a val or test split. A model that was trained on them is flattered.")
             return replace(dataset, samples=kept), remarks

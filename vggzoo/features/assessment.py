@@ -13,12 +13,16 @@ from vggzoo.errors import DataError
 from vggzoo.features import findings, scoring
 from vggzoo.features.classifier import Classifier
 from vggzoo.features.descriptor import Settings
-from vggzoo.features.duplicates import twins
 from vggzoo.features.fitting import Problem
+from vggzoo.features.protocols import Protocol
 from vggzoo.features.scoring import HeldOut, Scheme
 from vggzoo.features.solver import Solver
 from vggzoo.features.task import Task
 from vggzoo.runs.folder import write_lines
+from vggzoo.runs.sharing import short_path
+from vggzoo.splits.copies import find_copies
+from vggzoo.splits.neighbours import shortened
+from vggzoo.splits.splitter import link
 
 PREDICTIONS = "predictions.jsonl"
 
@@ -42,19 +46,21 @@ def assess(
     task: Task,
     rows: np.ndarray,
     contents: Sequence[bytes],
-    groups: np.ndarray,
+    reading: Reading,
+    protocol: Protocol | None,
     draws: Scheme | None,
-    eleven_points: bool,
     seed: int,
 ) -> Assessment:
     """Score on the protocol's `draws`, or else on the data's own split, or else by cross-validation."""
-    random = np.random.default_rng(seed)
-    scheme = draws or scoring.own_split(task) or scoring.cross_validation(task, groups, random)
+    copies = _copies(task, rows, contents, reading)
+    together = link(copies.tolist(), [row.group for row in task.rows])
+    groups = link(contents) if protocol else together  # the paper looks for no copies
+    scheme = draws or scoring.own_split(task) or scoring.cross_validation(task, groups, np.random.default_rng(seed))
     learnt = (task.targets[task.labelled if scheme.ours else scheme.splits[0].train] > 0).any(axis=0)
     if learnt.sum() < 2:
         raise DataError(f"Fewer than two classes in {task.root} have a readable picture to train on. Add pictures.")
 
-    problem = Problem(Solver(rows), task.targets, groups, task.multi_label, eleven_points)
+    problem = Problem(Solver(rows), task.targets, groups, task.multi_label, bool(protocol and protocol.eleven_points))
     held_out, costs, final = scoring.run_scheme(problem, scheme, task.labelled, seed)
     scores = scoring.class_scores(problem, held_out)
     found = {
@@ -64,10 +70,20 @@ def assess(
         "classes": findings.by_class(task, held_out, scores),
         "confusion": findings.confusion(task, held_out),
         "mistakes": findings.worst_mistakes(task, held_out),
-        "duplicates": findings.duplicates(task, twins(rows, scheme.splits, random), contents),
+        "copies": findings.copy_sets(task, copies),
+        "duplicates": findings.duplicates(task, rows, scheme.splits, copies, contents),
+        "without_leaks": scoring.score_without_leaks(problem, scheme, held_out, together),
     }
-    remarks = [*_remarks_on_labels(task, contents), *_remarks(task, scheme, learnt, scores, found["duplicates"])]
+    remarks = [*_remarks_on_labels(task, contents), *_remarks(task, scheme, learnt, scores, found)]
     return Assessment(task, held_out, *problem.solver.weights(final.duals), found, remarks)
+
+
+def _copies(task: Task, rows: np.ndarray, contents: Sequence[bytes], reading: Reading) -> np.ndarray:
+    """A number for each row, which the labelled copies of one picture share."""
+    labelled, copies = task.labelled, np.arange(len(rows))
+    files, hashes = list(compress(task.files, labelled)), list(compress(contents, labelled))
+    copies[labelled] = np.flatnonzero(labelled)[find_copies(files, hashes, reading, shortened(rows)[labelled])]
+    return copies
 
 
 def _remarks_on_labels(task: Task, contents: Sequence[bytes]) -> Iterator[str]:
@@ -81,12 +97,12 @@ def _remarks_on_labels(task: Task, contents: Sequence[bytes]) -> Iterator[str]:
         for row in np.flatnonzero(task.labelled).tolist()
     )
     if clashes := [(one, other) for one, other in copies if one != other and task.label(one) != task.label(other)]:
-        one, other = (task.rows[row].path for row in clashes[0])
+        one, other = (short_path(task.rows[row].path) for row in clashes[0])
         yield f"Identical files with different labels: {len(clashes)}, such as {one} and {other}."
 
 
 def _remarks(
-    task: Task, scheme: Scheme, learnt: np.ndarray, scores: np.ndarray, duplicates: dict[str, Any]
+    task: Task, scheme: Scheme, learnt: np.ndarray, scores: np.ndarray, found: dict[str, Any]
 ) -> Iterator[str]:
     for flags, remark in [
         (~learnt, "Classes with no picture to train on"),
@@ -96,11 +112,19 @@ def _remarks(
             yield f"{remark}: {', '.join(compress(task.classes, flags))}."
     if scheme.ours and any(row.split for row in task.rows):
         yield "The data's own split is not used: it lacks readable, labelled pictures on one side."
+    duplicates, copies = found["duplicates"], found["copies"]
     if duplicates["pairs"]:
         yield (
-            f"Held-out pictures with a twin in training: {duplicates['identical']} identical and {duplicates['near']} "
-            "nearly so. The report shows them."
+            f"Held-out pictures with a copy in training: {duplicates['identical']} identical and {duplicates['near']} "
+            "altered. The report shows them."
         )
+    elif copies["sets"]:
+        yield (
+            f"Copies of one picture were kept on one side of each split: {copies['pictures']:,} files, in "
+            f"{copies['sets']:,} sets. The report shows some."
+        )
+    if found["without_leaks"] and not found["without_leaks"]["pictures"]:
+        yield "Every held-out picture has a copy or its group in training, so this score says nothing of new pictures."
     if not scheme.ours:
         train, test = ({row.group for row in compress(task.rows, side)} for side in scheme.splits[0])
         if shared := (train & test) - {None}:

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,17 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from vggzoo.data.datasets import find_images, is_list, open_dataset
+from vggzoo.data.datasets import NO_OPTIONS, ListOptions, find_images, is_list, open_dataset
 from vggzoo.data.images import UnreadableImage
-from vggzoo.data.reading import PixelRange, Reading
+from vggzoo.data.reading import UNRECORDED, PixelRange, Reading
 from vggzoo.errors import RunError, WeightsError
 from vggzoo.features.descriptor import Describer, Settings
 from vggzoo.files import replacing
 from vggzoo.runs.filling import Item
+from vggzoo.runs.sharing import find_models, remember_models
 
 FORMAT = 2
 FILE = "classifier.safetensors"
-_READING_OF_FORMAT_1 = {"as_stored": False, "ranges": {"uint16": (0, 65535)}}
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,15 @@ class Classifier:
     reading: Reading
     """How its training pictures were read."""
 
-    def items(self, paths: Sequence[Path]) -> list[Item]:
+    def items(self, paths: Sequence[Path], options: ListOptions = NO_OPTIONS) -> list[Item]:
         """The pictures under `paths`. A classifier of boxes takes each box of a CSV list, and other pictures whole."""
+        if not (self.settings.box and any(map(is_list, paths))):
+            return list(map(Item, find_images(paths, options)))
+        options = replace(options, label_column="none", split_column="none", group_column="none")
         items: list[Item] = []
         for path in paths:
-            if self.settings.box and is_list(path):
-                listed = open_dataset(path)
+            if is_list(path):
+                listed = open_dataset(path, options=options)
                 items += (Item(listed.file(sample), sample.box) for sample in listed.samples)
             else:
                 items += map(Item, find_images([path]))
@@ -70,10 +73,11 @@ class Classifier:
                 )
 
     def save(self, folder: Path) -> None:
+        settings = replace(self.settings, models=remember_models(folder, self.settings.models))
         about: dict[str, Any] = {
             "format": FORMAT,
             **vars(self),
-            "settings": vars(self.settings),
+            "settings": vars(settings),
             "reading": self.reading.record(),
         }
         tensors = {name: np.ascontiguousarray(about.pop(name)) for name in ("weight", "bias")}
@@ -98,8 +102,9 @@ class Classifier:
                 raise ValueError("its checksum does not fit")
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise RunError(f"{path} is damaged ({error}). Run `vggzoo extract --svm` again.") from error
-        reading = Reading.from_record(about.get("reading", _READING_OF_FORMAT_1))
-        return cls(weight, bias, **about | {"settings": Settings(**about["settings"]), "reading": reading})
+        reading = Reading.from_record(about["reading"]) if "reading" in about else UNRECORDED
+        settings = Settings(**about["settings"] | {"models": find_models(path.parent, about["settings"]["models"])})
+        return cls(weight, bias, **about | {"settings": settings, "reading": reading})
 
 
 def _checksum(text: str, weight: np.ndarray, bias: np.ndarray) -> str:

@@ -68,7 +68,7 @@ class Describer:
 
     def record(self, reading: Reading) -> dict[str, Any]:
         """Everything that a descriptor depends on, apart from the picture."""
-        settings = asdict(self.settings) | {"models": [net.name for net in self.nets], "scales": self.scales}
+        settings = asdict(self.settings) | {"models": [net.title for net in self.nets], "scales": self.scales}
         if all(net.engine.layer == "relu7" for net in self.nets):
             settings["layer"] = "relu7"
         return {"settings": settings, "weights": [net.record(reading) for net in self.nets]}

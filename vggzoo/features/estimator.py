@@ -17,13 +17,15 @@ from vggzoo.features.classifier import Classifier
 from vggzoo.features.extractor import Extractor
 from vggzoo.features.fitting import COSTS, Problem
 from vggzoo.features.newton import solver_for
+from vggzoo.splits.copies import find_copies_among_rows
 
 
 class LinearSVM(ClassifierMixin, BaseEstimator):
     """`LinearSVC`'s problem, one class against the rest, for rows of any scale. It is quickest on unit length.
 
     Args:
-        C: The cost of a violated margin, or several to choose from on a held-out fifth of the training rows.
+        C: The cost of a violated margin, or several to choose from on a held-out fifth of the training rows. Rows
+            that are all but copies of one another stay on one side.
         balanced: Whether each class weighs the same in all, whatever its number of rows.
         random_state: Decides the held-out fifth.
 
@@ -48,7 +50,8 @@ class LinearSVM(ClassifierMixin, BaseEstimator):
             raise DataError("y must hold more than one class: a label a row, or a column of 0 and 1 for each class.")
         has = y > 0 if self.multi_label_ else y[:, None] == self.classes_
         targets = np.where(has, np.int8(1), np.int8(-1))
-        problem = Problem(solver_for(X), targets, np.arange(len(X)), self.multi_label_, balanced=self.balanced)
+        groups = find_copies_among_rows(X, targets) if len(costs) > 1 else np.arange(len(X))
+        problem = Problem(solver_for(X), targets, groups, self.multi_label_, balanced=self.balanced)
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
         solution = problem.fit(np.ones(len(X), bool), random, costs)
         self.C_ = solution.c

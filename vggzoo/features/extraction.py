@@ -8,18 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from vggzoo.data.datasets import open_dataset
+from vggzoo.data.datasets import NO_OPTIONS, ListOptions, open_dataset
 from vggzoo.data.reading import BENCHMARKS, PixelRange, Reading, are_named_as
+from vggzoo.data.samples import describe_classes
 from vggzoo.engine.ranks import is_leader, joined
 from vggzoo.errors import DataError
-from vggzoo.features import assessment
+from vggzoo.features import assessment, classifier
 from vggzoo.features.descriptor import Describer, Settings
 from vggzoo.features.protocols import Protocol
 from vggzoo.features.scoring import Scheme, drawn
-from vggzoo.features.splits import link, without_leaks
 from vggzoo.features.task import Task
+from vggzoo.runs.contents import contents_of
 from vggzoo.runs.filling import Filled, Item, Progress, assist, fill
 from vggzoo.runs.folder import FORMAT, claimed, read_results, write_lines, write_results
+from vggzoo.runs.rerun import continue_run
+from vggzoo.splits.splitter import link, without_leaks
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Extraction:
     command: str = ""
     """How the user asked for this, for the record."""
     pixel_range: PixelRange | None = None
+    options: ListOptions = NO_OPTIONS
+    overwrite: bool = False
+    """Whether to replace the results for other DATA."""
 
     def run(self, progress: Progress, note: Callable[[str], None], report: Callable[[dict[str, Any]], None]) -> None:
         """Write the folder, and hand `report` the content of `results.json` while the folder is still held."""
@@ -54,7 +60,7 @@ class Extraction:
         if self.protocol:
             task = self.protocol.read(self.data)
         else:
-            dataset = open_dataset(self.data, boxes=self.settings.box)
+            dataset = open_dataset(self.data, boxes=self.settings.box, options=self.options)
             if self.svm:
                 dataset.require_classes()
             task = Task.of(dataset, self.settings.box)
@@ -68,7 +74,7 @@ class Extraction:
         return None
 
     def _reading(self, task: Task) -> Reading:
-        files = [task.root / row.path for row in task.rows]
+        files = task.files
         return Reading.of(files, are_named_as(BENCHMARKS, files) if self.protocol else task.as_stored, self.pixel_range)
 
     def _describer(self) -> Describer:
@@ -87,6 +93,11 @@ class Extraction:
     ) -> dict[str, Any]:
         features, index = self.out / "features.npy", self.out / "index.jsonl"
         findings = [self.out / name for name in ("results.json", assessment.PREDICTIONS, "report.html")]
+        contents = contents_of(task.files)
+        pictures = {row.path: content for row, content in zip(task.rows, contents, strict=True)}
+        continue_run(self.out, "extract", task.source or task.root, task.root, pictures, self.overwrite)
+        findings += [self.out / classifier.FILE] * self.overwrite
+        note(f"{len(pictures):,} pictures, {describe_classes(task.classes)}.")
         items = [Item(task.root / row.path, row.box if self.settings.box else None) for row in task.rows]
         strict, terms = self.strict or bool(self.protocol), describer.record(reading)
         filled = fill(
@@ -95,18 +106,18 @@ class Extraction:
             terms,
             partial(describer, reading=reading),
             items,
+            contents,
             strict,
             progress,
-            None,
             [index, *findings],
         )
         results = self._results(task, describer, terms, filled)
         for skipped in results["skipped"]:
             note(f"Skipped {skipped['path']}: {skipped['reason']}.")
 
-        task = task.keep(filled.kept)
-        groups = link(filled.contents, [row.group for row in task.rows])
+        task, hashes = task.keep(filled.kept), [content.sha256 for content in filled.contents]
         if draws:
+            groups = link(hashes)
             draws = replace(draws, splits=[without_leaks(split, groups) for split in draws.splits])
         write_lines(index, _index(task, draws), dependents=findings)
         # Findings that have outlived both steps are about these very rows and labels. They stand until replaced.
@@ -120,14 +131,15 @@ class Extraction:
             return standing
 
         note("Training the SVM.")
-        rows, eleven_points = np.load(features, mmap_mode="r"), bool(self.protocol and self.protocol.eleven_points)
-        outcome = assessment.assess(task, rows, filled.contents, groups, draws, eleven_points, self.seed)
-        settings = replace(self.settings, models=terms["settings"]["models"], scales=describer.scales)
+        rows = np.load(features, mmap_mode="r")
+        outcome = assessment.assess(task, rows, hashes, reading, self.protocol, draws, self.seed)
+        settings = replace(self.settings, models=[net.name for net in describer.nets], scales=describer.scales)
         outcome.save(self.out, settings, [net.sha256 for net in describer.nets], reading)
         remarks = [*results["remarks"], *outcome.remarks]
         return write_results(self.out, "extract", results | outcome.findings | {"remarks": remarks})
 
     def _results(self, task: Task, describer: Describer, record: dict[str, Any], filled: Filled) -> dict[str, Any]:
+        architectures = [net.config["architecture"] for net in describer.nets]
         return {
             "command": self.command,
             "data": str(task.root.resolve()),
@@ -139,7 +151,7 @@ class Extraction:
             "computed": filled.computed,
             "skipped": [{"path": task.rows[row].path, "reason": reason} for row, reason in filled.skipped.items()],
             "remarks": [*task.remarks, *self._departures(record["settings"])],
-            "paper": self.protocol and self.protocol.paper(record["settings"]["models"], self.settings.box),
+            "paper": self.protocol and self.protocol.paper(architectures, self.settings.box),
             "metrics": {},
         }
 

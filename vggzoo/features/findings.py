@@ -8,9 +8,11 @@ import numpy as np
 
 from vggzoo.features.scoring import HeldOut
 from vggzoo.features.task import Task
+from vggzoo.splits.splitter import Split, members_of
 
 _SHOWN = 24
 _TOP = 5
+_MOST_COMPARED = 100
 
 
 def by_class(task: Task, held_out: HeldOut, scores: np.ndarray) -> list[dict[str, Any]]:
@@ -44,18 +46,39 @@ def worst_mistakes(task: Task, held_out: HeldOut) -> list[dict[str, Any]]:
     return list(worst.values())
 
 
-def duplicates(task: Task, twins: dict[int, tuple[float, int]], contents: Sequence[bytes]) -> dict[str, Any]:
+def duplicates(
+    task: Task, rows: np.ndarray, splits: Sequence[Split], copies: np.ndarray, contents: Sequence[bytes]
+) -> dict[str, Any]:
+    """Each held-out picture that has a copy in training, with the closest."""
+    closest: dict[int, tuple[bool, float, int]] = {}
+    for members in _sets(copies):
+        for split in splits:
+            tests, trains = members[split.test[members]], members[split.train[members]]
+            if len(tests) and len(trains):
+                same = {contents[train]: train for train in trains}
+                for test in tests:
+                    some = [same[contents[test]]] if contents[test] in same else trains[:_MOST_COMPARED]
+                    cosines = rows[some] @ rows[test]
+                    found = contents[test] in same, min(float(cosines.max()), 1.0), some[cosines.argmax()]
+                    closest[test] = max(found, closest.get(test, found))
     pairs = [
-        {
-            "test": task.rows[test].path,
-            "train": task.rows[train].path,
-            "cosine": round(cosine, 4),
-            "identical": contents[test] == contents[train],
-        }
-        for test, (cosine, train) in sorted(twins.items(), key=lambda twin: -twin[1][0])
+        {"test": task.rows[test].path, "train": task.rows[train].path, "cosine": round(cosine, 4), "identical": same}
+        for test, (same, cosine, train) in sorted(closest.items(), key=lambda pair: pair[1][:2], reverse=True)
     ]
     identical = sum(pair["identical"] is True for pair in pairs)
     return {"identical": identical, "near": len(pairs) - identical, "pairs": pairs}
+
+
+def copy_sets(task: Task, copies: np.ndarray) -> dict[str, Any]:
+    """How many pictures have copies, and two of each of the largest sets."""
+    sets = (list(dict.fromkeys(task.rows[row].path for row in members)) for members in _sets(copies))
+    largest = sorted((paths for paths in sets if len(paths) > 1), key=len, reverse=True)
+    examples = [[{"path": paths[0]}, {"path": paths[-1]}] for paths in largest[: _SHOWN // 2]]
+    return {"pictures": sum(map(len, largest)), "sets": len(largest), "examples": examples}
+
+
+def _sets(copies: np.ndarray) -> list[np.ndarray]:
+    return [members for members in members_of(copies) if len(members) > 1]
 
 
 def predictions(task: Task, held_out: HeldOut) -> Iterator[dict[str, Any]]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vggzoo.features import splits
 from vggzoo.features.solver import Solution, Solver
 from vggzoo.metrics import average_precision, recall_by_class
+from vggzoo.splits import splitter
 
 COSTS = (0.1, 1.0, 10.0, 100.0)
 _ENOUGH_HELD_OUT = 400
@@ -35,8 +35,8 @@ class Problem:
 
     def choose_cost(self, train: np.ndarray, random: np.random.Generator, costs: Sequence[float]) -> float:
         """The best score wins, and of equal ones the least loss. If a fifth is few rows, others take a turn too."""
-        folds = splits.folds(self.targets, self.groups, train, random)
-        folds = folds[: math.ceil(_ENOUGH_HELD_OUT * splits.FOLDS / train.sum())]
+        folds = splitter.folds(self.targets, self.groups, train, random)
+        folds = folds[: math.ceil(_ENOUGH_HELD_OUT * splitter.FOLDS / train.sum())]
         if not folds:
             return min(costs, key=lambda c: abs(math.log(c / _USUAL_COST)))
         rows = np.concatenate([np.flatnonzero(fold.test) for fold in folds])

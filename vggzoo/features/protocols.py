@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vggzoo.errors import SettingError
+from vggzoo.evaluation.paper import letters_of
 from vggzoo.features.layouts import caltech, voc
 from vggzoo.features.task import Task
 
@@ -24,15 +25,14 @@ class Protocol:
     eleven_points: bool = False
     box: bool = False
 
-    def paper(self, models: Sequence[str], box: bool) -> dict[str, Any]:
+    def paper(self, architectures: Sequence[str], box: bool) -> dict[str, Any]:
         """The paper's result for these nets or, if it has none for them, its best."""
-        letters = "+".join(sorted(_LETTERS.get(model.partition(".")[0], "?") for model in models))
+        letters = "+".join(letters_of(architectures))
         nets = (letters if letters in self.results else "D+E") + (_WITHOUT_BOX if self.box and not box else "")
         score, spread = self.results[nets]
         return {"nets": nets, "score": score, "spread": spread}
 
 
-_LETTERS = {"vgg_d_repro": "D", "vgg16": "D", "vgg_e_repro": "E", "vgg19": "E"}
 _WITHOUT_BOX = " without the box"
 _CALTECH_SCALES, _VOC_SCALES = (256, 384, 512), (256, 384, 512, 640, 768)
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from vggzoo.errors import DataError
-from vggzoo.features import splits
 from vggzoo.features.fitting import Problem
 from vggzoo.features.solver import Solution
-from vggzoo.features.splits import Split
 from vggzoo.features.task import Task
+from vggzoo.splits import splitter
+from vggzoo.splits.splitter import Split
 
 _DRAWS = 3
 
@@ -34,7 +34,7 @@ def drawn(task: Task, train: int, test: int | None, random: np.random.Generator)
             f"has {counts.min()}. Check that {task.root} is the benchmark, or leave out --protocol."
         )
     description = f"{_DRAWS} random splits, with {train} training pictures a class"
-    return Scheme(description, [splits.draw(task.targets, train, test, random) for _ in range(_DRAWS)], ours=True)
+    return Scheme(description, [splitter.draw(task.targets, train, test, random) for _ in range(_DRAWS)], ours=True)
 
 
 def own_split(task: Task) -> Scheme | None:
@@ -48,9 +48,12 @@ def own_split(task: Task) -> Scheme | None:
 
 
 def cross_validation(task: Task, groups: np.ndarray, random: np.random.Generator) -> Scheme:
-    folds = splits.folds(task.targets, groups, task.labelled, random)
+    folds = splitter.folds(task.targets, groups, task.labelled, random)
     if not folds:
-        raise DataError(f"No class in {task.root} has two different pictures or groups, so none can be held out.")
+        raise DataError(
+            f"No class in {task.root} has two pictures that are neither copies of one another nor of one group, so "
+            "none can be held out. Add other pictures."
+        )
     return Scheme(f"{len(folds)}-fold cross-validation", folds, ours=True)
 
 
@@ -63,8 +66,10 @@ class HeldOut:
     margins: np.ndarray
 
     def by_fold(self) -> Iterator["HeldOut"]:
-        for chosen in (self.folds == fold for fold in np.unique(self.folds)):
-            yield HeldOut(self.rows[chosen], self.folds[chosen], self.margins[chosen])
+        return (self.keep(self.folds == fold) for fold in np.unique(self.folds))
+
+    def keep(self, chosen: np.ndarray) -> "HeldOut":
+        return HeldOut(self.rows[chosen], self.folds[chosen], self.margins[chosen])
 
 
 def run_scheme(
@@ -104,3 +109,15 @@ def summarise(problem: Problem, held_out: HeldOut) -> dict[str, Any]:
     overall, by_fold = metrics(held_out), list(map(metrics, held_out.by_fold()))
     spread = {name: float(np.std([one[name] for one in by_fold], ddof=1)) for name in overall if len(by_fold) > 1}
     return {"metrics": overall, "spread": spread, "by_split": by_fold}
+
+
+def score_without_leaks(
+    problem: Problem, scheme: Scheme, held_out: HeldOut, groups: np.ndarray
+) -> dict[str, Any] | None:
+    """The metrics without the held-out rows whose group is trained on. None if there are no such rows."""
+    clean = np.array([splitter.without_leaks(split, groups).test for split in scheme.splits])
+    kept = held_out.keep(clean[held_out.folds, held_out.rows])
+    if len(kept.rows) == len(held_out.rows):
+        return None
+    metrics = summarise(problem, kept)["metrics"] if len(kept.rows) else {}
+    return {"pictures": len(np.unique(kept.rows)), "metrics": metrics}

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vggzoo.data.datasets import Dataset, Sample
+from vggzoo.runs.sharing import short_path
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Task:
     multi_label: bool
     remarks: Sequence[str] = ()
     as_stored: bool = False
+    source: Path | None = None
+    """The list that was read."""
 
     @classmethod
     def of(cls, dataset: Dataset, boxes: bool = False) -> "Task":
@@ -39,10 +42,14 @@ class Task:
             targets[row, column] = 1
         samples, several = list(numbers), np.flatnonzero((targets > 0).sum(axis=1) > 1).tolist()
         remarks = [
-            f"{len(several)} pictures have several labels, as {samples[row].path} has, so a score is average precision."
+            f"{len(several)} pictures have several labels, as {short_path(samples[row].path)} has, so a score is "
+            "average precision."
             for row in several[:1]
         ]
-        return cls(dataset.root, samples, dataset.classes, targets, bool(several), remarks, dataset.as_stored)
+        remarks = [*dataset.remarks, *remarks]
+        return cls(
+            dataset.root, samples, dataset.classes, targets, bool(several), remarks, dataset.as_stored, dataset.source
+        )
 
     def keep(self, rows: Sequence[int]) -> "Task":
         if len(rows) == len(self.rows):
@@ -53,6 +60,10 @@ class Task:
         """The class, or where rows can have several, the list of them."""
         names = [self.classes[column] for column in np.flatnonzero(self.targets[row] > 0).tolist()]
         return names if self.multi_label else next(iter(names), None)
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.root / row.path for row in self.rows]
 
     @property
     def labelled(self) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 from vggzoo.reports.figures import Figure, figure, in_columns, manner
 from vggzoo.reports.page import write_page
 from vggzoo.reports.pictures import thumbnail
+from vggzoo.runs.sharing import shareable
 
 
 def headline(results: dict[str, Any]) -> Iterator[str]:
@@ -15,10 +16,10 @@ def headline(results: dict[str, Any]) -> Iterator[str]:
 
 
 def write_report(path: Path, results: dict[str, Any]) -> None:
-    """`results` is the content of `results.json`. Thumbnails come from the pictures where they lie."""
-    root = Path(results["data"])
-    values = {"run": results, "name": root.name, "summary": _summary(results), "figures": list(_figures(results))}
-    write_page(path, "evaluation.html", **values, thumbnail=lambda picture: thumbnail(root / picture, 200))
+    """`results` are those of `results.json`, with their full paths. Thumbnails come from the pictures."""
+    results, file_of = shareable(results)
+    values = {"run": results, "name": results["data"], "summary": _summary(results), "figures": list(_figures(results))}
+    write_page(path, "evaluation.html", **values, thumbnail=lambda picture: thumbnail(file_of(picture), 200))
 
 
 def _summary(results: dict[str, Any]) -> str:

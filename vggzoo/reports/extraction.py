@@ -6,6 +6,7 @@ from typing import Any
 
 from vggzoo.reports.page import write_page
 from vggzoo.reports.pictures import heat_map, thumbnail
+from vggzoo.runs.sharing import shareable
 
 _METRICS = {
     "mean_class_recall": "Mean class recall",
@@ -29,6 +30,13 @@ def headline(results: dict[str, Any]) -> Iterator[str]:
 def _figures(results: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     for name, value in results["metrics"].items():
         yield _METRICS[name], _percent(value, results["spread"].get(name)), ""
+    if (clean := results.get("without_leaks")) and clean["metrics"]:
+        name, value = next(iter(clean["metrics"].items()))
+        yield (
+            "Without the leaks",
+            _percent(value, None),
+            f"({_METRICS[name].lower()} on {clean['pictures']:,} pictures)",
+        )
     if paper := results["paper"]:
         source = f"{paper['nets']}, its own weights and scales, the whole of {results['protocol']}"
         yield "The paper", _percent(paper["score"], paper["spread"]), f"({source})"
@@ -39,11 +47,16 @@ def _percent(value: float, spread: float | None) -> str:
 
 
 def write_report(path: Path, results: dict[str, Any]) -> None:
-    """`results` is the content of `results.json`. Thumbnails come from the pictures where they lie."""
-    root = Path(results["data"])
+    """`results` are those of `results.json`, with their full paths. Thumbnails come from the pictures."""
+    results, file_of = shareable(results)
     scored = _scored(results) if results["metrics"] else {}
-    values = {"run": results, "name": results["protocol"] or root.name, "summary": next(headline(results)), **scored}
-    write_page(path, "extraction.html", **values, thumbnail=lambda picture: thumbnail(root / picture))
+    values = {
+        "run": results,
+        "name": results["protocol"] or results["data"],
+        "summary": next(headline(results)),
+        **scored,
+    }
+    write_page(path, "extraction.html", **values, thumbnail=lambda picture: thumbnail(file_of(picture)))
 
 
 def _scored(results: dict[str, Any]) -> dict[str, Any]:
@@ -58,5 +71,6 @@ def _scored(results: dict[str, Any]) -> dict[str, Any]:
         "shares": shares,
         "heat_map": heat_map(shares, len(names)) if cells and len(names) > _MOST_CLASSES_IN_A_TABLE else None,
         "confused": [(names[true], names[said], count) for true, said, count in confused],
-        "twins": results["duplicates"]["pairs"][:_PAIRS_SHOWN],
+        "leaks": results["duplicates"]["pairs"][:_PAIRS_SHOWN],
+        "copies": results.get("copies", {}).get("examples"),
     }

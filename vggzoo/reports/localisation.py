@@ -8,6 +8,7 @@ from vggzoo.evaluation.classes import spelt_out
 from vggzoo.reports.figures import Figure, figure, in_columns, manner
 from vggzoo.reports.page import write_page
 from vggzoo.reports.pictures import thumbnail
+from vggzoo.runs.sharing import shareable
 
 _THUMBNAIL = 256
 
@@ -18,13 +19,14 @@ def headline(results: dict[str, Any]) -> Iterator[str]:
 
 
 def write_report(path: Path, results: dict[str, Any]) -> None:
-    """`results` is the content of `results.json`. The drawn pictures lie beside `path`."""
+    """`results` are those of `results.json`. The drawn pictures lie beside `path`."""
+    results, _ = shareable(results)
     classes = [one | {"name": spelt_out(one["name"])} for one in results.get("classes", [])]
     write_page(
         path,
         "localisation.html",
         run=results,
-        name=f"Boxes in {Path(results['data']).name}" if results["metrics"] else "Boxes",
+        name=f"Boxes in {results['data']}" if results["metrics"] else "Boxes",
         summary=_summary(results),
         figures=list(_figures(results)),
         classes=sorted(classes, key=lambda one: one["error"]),

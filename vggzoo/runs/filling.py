@@ -1,10 +1,9 @@
 """Computes the rows that a store lacks, and keeps track of the pictures that cannot be read."""
 
-import hashlib
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +12,12 @@ import numpy as np
 from vggzoo.data.datasets import Box
 from vggzoo.data.images import UnreadableImage
 from vggzoo.engine.ranks import is_alone, share_out
-from vggzoo.engine.streams import batches, run_ahead, workers
+from vggzoo.engine.streams import closed
 from vggzoo.errors import DataError, RunError
+from vggzoo.runs.contents import Content, contents_of, stamp_of
 from vggzoo.runs.rows import RowStore, key_of
+
+_ATTEMPTS = 4  # at a file that changes while it is read
 
 
 class Item(NamedTuple):
@@ -34,8 +36,8 @@ Progress = Callable[[int, int], None]
 class Filled:
     kept: list[int]
     """The items that have a row, in the rows' order."""
-    contents: list[bytes]
-    """The hash of each row's file, which is equal for identical files."""
+    contents: list[Content]
+    """Of each row's file."""
     skipped: dict[int, str]
     """The other items, each with the reason."""
     computed: int
@@ -47,60 +49,58 @@ def fill(
     terms: object,
     work: Work,
     items: Sequence[Item],
+    contents: Sequence[Content],
     strict: bool,
     progress: Progress,
-    contents: Sequence[bytes] | None = None,
     dependents: Sequence[Path] = (),
 ) -> Filled:
     """Write a row for each item to `path`. With `strict`, an unreadable picture is an error. See also `assist`.
 
-    `contents`, from an earlier `Filled`, spares hashing the same files again. `dependents` are files that describe
-    the rows: if those change, they are removed.
+    `contents` are those of the items' files. `dependents` are files that describe the rows: if those change, they are
+    removed.
     """
     failures: dict[bytes, UnreadableImage] = {}
-    contents = contents or list(_contents(items))
-    keys = [key_of(content, item.box) for content, item in zip(contents, items, strict=True)]
+    contents, computed = list(contents), set()
     with RowStore(path, width, terms) as store:
-        missing = {key: item for key, item in zip(keys, items, strict=True) if key not in store}
-        progress(0, len(missing))
-        results = share_out(work, [Item(file.absolute(), box) for file, box in missing.values()], terms)
-        for done, (key, result) in enumerate(zip(missing, results, strict=True), start=1):
-            if not isinstance(result, UnreadableImage):
-                store.add(key, result)
-            elif not is_alone() and not isinstance(next(work([missing[key]])), UnreadableImage):
-                raise RunError(f"Only rank 0 can read {result.name}. Put the data at the same path on every machine.")
-            elif strict:
-                raise result
-            else:
-                failures[key] = result
-            progress(done, len(missing))
+        for attempt in count():
+            keys = [key_of(content.sha256, item.box) for content, item in zip(contents, items, strict=True)]
+            missing = {key: index for index, key in enumerate(keys) if key not in store and key not in failures}
+            if attempt and not missing:
+                break
+            todo = [Item(items[index].file.absolute(), items[index].box) for index in missing.values()]
+            if attempt == _ATTEMPTS:
+                raise DataError(f"{todo[0].file} keeps changing. Run the same command again when it is written.")
+            progress(0, len(missing))
+            with closed(work(todo) if attempt else share_out(work, todo, terms)) as results:
+                for done, (key, item, result) in enumerate(zip(missing, todo, results, strict=True), start=1):
+                    progress(done, len(missing))
+                    if stamp_of(item.file) != contents[missing[key]].stamp:
+                        continue  # what was decoded may not be what was hashed
+                    if not isinstance(result, UnreadableImage):
+                        store.add(key, result)
+                        computed.add(key)
+                    else:
+                        failures[key] = _unreadable(result, strict, partial(work, [item]))
+            files = [item.file for item in items]
+            contents = contents_of(files, known=dict(zip(files, contents, strict=True)))
 
         kept = [index for index, key in enumerate(keys) if key not in failures]
         if not kept:
             raise DataError(f"None of the pictures can be read. {next(iter(failures.values()))}")
         store.finish([keys[index] for index in kept], dependents)
     skipped = {index: failures[key].reason for index, key in enumerate(keys) if key in failures}
-    return Filled(kept, [contents[index] for index in kept], skipped, sum(keys[index] in missing for index in kept))
+    return Filled(kept, [contents[index] for index in kept], skipped, sum(keys[index] in computed for index in kept))
+
+
+def _unreadable(error: UnreadableImage, strict: bool, retry: Callable[[], Iterable[object]]) -> UnreadableImage:
+    if not is_alone() and not any(isinstance(result, UnreadableImage) for result in list(retry())):
+        raise RunError(f"Only rank 0 can read {error.name}. Put the data at the same path on every machine.")
+    if strict:
+        raise error
+    return error
 
 
 def assist(terms: object, work: Work) -> None:
     """What the other ranks call while rank 0 calls `fill`."""
     for _ in share_out(work, [], terms):
         pass
-
-
-def _contents(items: Sequence[Item]) -> Iterator[bytes]:
-    def hashes(batch: list[Item]) -> list[bytes]:
-        return [_content_of(item.file) for item in batch]
-
-    with workers(4) as pool:
-        yield from chain.from_iterable(run_ahead(pool, hashes, batches(items, lambda _: 1, 64), ahead=8))
-
-
-def _content_of(file: Path) -> bytes:
-    """A file that cannot be opened gets a hash of its own, and its error when it is read."""
-    try:
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").digest()
-    except OSError:
-        return os.urandom(32)

@@ -11,6 +11,7 @@ from typing import Any
 
 from vggzoo.errors import RunError
 from vggzoo.files import exclusive, replacing, write_text
+from vggzoo.runs.sharing import shareable
 
 FORMAT = 1
 """Of `results.json` and the files that it describes."""
@@ -22,10 +23,14 @@ def default_folder(data: Path, settings: object) -> Path:
     return Path("runs", f"{data.stem[:60]}-{hashlib.sha256(ascii((str(data), settings)).encode()).hexdigest()[:6]}")
 
 
+def mark_of(folder: Path, command: str) -> Path:
+    return folder / f".vggzoo-{command}"
+
+
 @contextmanager
 def claimed(folder: Path, command: str) -> Iterator[None]:
     """Hold a folder that is new, empty, or an earlier run of this command."""
-    mark = folder / f".vggzoo-{command}"
+    mark = mark_of(folder, command)
     if os.path.isdir(folder) and not os.path.exists(mark):  # noqa: PTH110, PTH112 (pathlib raises on a bad path)
         others = sorted(path.name for path in folder.glob("[!.]*"))
         if others and read_results(folder).get("run") != command:  # a copy may lack the hidden mark
@@ -34,7 +39,7 @@ def claimed(folder: Path, command: str) -> Iterator[None]:
                 "Choose a new or empty folder for --out."
             )
     with exclusive(folder):
-        write_text(mark, "")
+        mark.touch()
         yield
 
 
@@ -47,8 +52,9 @@ def read_results(folder: Path) -> dict[str, Any]:
 
 
 def write_results(folder: Path, command: str, results: dict[str, Any]) -> dict[str, Any]:
+    """Returns them with their full paths, which the file leaves out."""
     results = {"format": FORMAT, "run": command, **results}
-    write_text(folder / "results.json", json.dumps(results, indent=1, allow_nan=False) + "\n")
+    write_text(folder / "results.json", json.dumps(shareable(results)[0], indent=1, allow_nan=False) + "\n")
     return results
 
 

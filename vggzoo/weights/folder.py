@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from timm.models import get_model_args, is_model
 from torch import nn
 
+from vggzoo.data.reading import UNRECORDED
 from vggzoo.errors import RunError, SettingError, WeightsError
 from vggzoo.files import replacing
 from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, WEIGHTS, damaged
@@ -66,8 +67,7 @@ def save_folder(
         "interpolation": interpolation,
     }
     config = _timm_config(model, class_names, short_side, {key: value for key, value in given.items() if value})
-    own: Any = model.pretrained_cfg
-    reading = own.get("reading") if reading is None else reading
+    reading = getattr(model, "reading", None) if reading is None else reading
     config["vggzoo"] = {"format": FORMAT} | ({"reading": dict(reading)} if reading else {})
     # Two files cannot be replaced in one step. This stamp, in both, shows a pair that a kill has split.
     stamp = sha256(json.dumps(config).encode()).hexdigest()[:16]
@@ -123,6 +123,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not is_model(architecture):
         raise WeightsError(f'{folder} holds the unknown net "{architecture}". Install the plugin that defines it.')
     return config
+
+
+def reading_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """How the pictures were read that `vggzoo train` made this model from."""
+    ours = config.get("vggzoo", {})
+    return ours.get("reading", UNRECORDED.record() if "stages" in ours.get("recipe", {}) else None)
 
 
 def weights_in(folder: Path) -> Path:

@@ -12,7 +12,7 @@ from timm.models import get_arch_pretrained_cfgs, get_pretrained_cfg
 from torch import nn
 
 from vggzoo.errors import SettingError, VggzooError, WeightsError, did_you_mean
-from vggzoo.weights.folder import read_config, weights_in
+from vggzoo.weights.folder import read_config, reading_in, weights_in
 from vggzoo.weights.hub import CONFIG, WEIGHTS, fetch, fetch_weights, first_line, local_folder
 from vggzoo.weights.state import read_state
 
@@ -38,7 +38,7 @@ def load(name: str | Path, ours: Iterable[str], pretrained: bool, **options: Any
     """`registry.load_model`. `ours` are the plugins' nets, which check their own weights."""
     if folder := folder_of(name, weights=pretrained):
         config, identifier = read_config(folder), f"local-dir:{folder}"
-        architecture, reading = config["architecture"], config.get("vggzoo", {}).get("reading")
+        architecture, reading = config["architecture"], reading_in(config)
         if pretrained and (file := weights_in(folder)).name == WEIGHTS and architecture not in ours:
             read_state(file)  # timm will not look at its checksum
     else:
@@ -65,8 +65,8 @@ def load(name: str | Path, ours: Iterable[str], pretrained: bool, **options: Any
         # timm also allows a dict from each output's index to its name.
         ordered = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else list(names)
         model.pretrained_cfg["label_names"] = ordered
-    if reading:
-        model.pretrained_cfg["reading"] = reading
+    if reading:  # timm could not read a `pretrained_cfg` that it had saved with a key of ours
+        model.reading = reading
     if not pretrained:  # random weights have no origin
         model.pretrained_cfg.pop("description", None)
         model.pretrained_cfg.pop("license", None)

@@ -1,5 +1,6 @@
-"""Splits that we make. Rows of one group, as identical files are, never sit on both sides of one."""
+"""Every split that we make. Rows of one group, as the copies of a picture are, never sit on both sides of one."""
 
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 FOLDS = 5
+_HELD_SHARE, _MOST_HELD = 0.1, 50  # of each class; ILSVRC's own validation set has 50
 
 
 class Split(NamedTuple):
@@ -25,8 +27,18 @@ def link(*columns: Sequence[Hashable | None]) -> np.ndarray:
             if value is not None and first.setdefault(value, row) != row:
                 rows.append(row)
                 partners.append(first[value])
-    graph = coo_array((np.ones(len(rows)), (rows, partners)), shape=(len(columns[0]),) * 2)
-    return connected_components(graph, directed=False)[1]
+    return components(len(columns[0]), np.array(rows, int), np.array(partners, int))
+
+
+def components(count: int, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A group number for each of `count` rows, in the order of first appearance. Each pair given is in one group."""
+    return connected_components(coo_array((np.ones(len(ones)), (ones, others)), (count, count)), directed=False)[1]
+
+
+def members_of(groups: np.ndarray, count: int = 0) -> list[np.ndarray]:
+    """The rows of each group, for `count` groups at least. Where a row is in several, `groups` is (rows, several)."""
+    ends = np.bincount(groups.ravel(), minlength=count).cumsum()
+    return np.split(np.argsort(groups, axis=None, kind="stable") // groups[0].size, ends[:-1])
 
 
 def folds(targets: np.ndarray, groups: np.ndarray, among: np.ndarray, random: np.random.Generator) -> list[Split]:
@@ -56,6 +68,22 @@ def folds(targets: np.ndarray, groups: np.ndarray, among: np.ndarray, random: np
     row_fold[rows], row_tested[rows] = fold_of[member_of], tested
     in_folds = (row_fold == fold for fold in range(min(FOLDS, dealt)))
     return [Split(among & ~in_fold, in_fold & row_tested) for in_fold in in_folds if (among & ~in_fold).any()]
+
+
+def hold_out(labels: Sequence[Hashable], groups: np.ndarray, random: np.random.Generator) -> Split:
+    """Test on whole groups that make about a tenth of each class, and leave every class a row to learn from."""
+    members: dict[int, Counter[Hashable]] = defaultdict(Counter)
+    for label, group in zip(labels, groups.tolist(), strict=True):
+        members[group][label] += 1
+    left, names, held = Counter(labels), list(members), []
+    enough = {label: size - min(_MOST_HELD, max(1, round(size * _HELD_SHARE))) for label, size in left.items()}
+    for index in random.permutation(len(names)):
+        own = members[names[index]]
+        if any(left[label] > enough[label] for label in own) and all(left[label] > own[label] for label in own):
+            held.append(names[index])
+            left.subtract(own)
+    test = np.isin(groups, held)
+    return Split(~test, test)
 
 
 def draw(targets: np.ndarray, train: int, test: int | None, random: np.random.Generator) -> Split:
