@@ -29,8 +29,8 @@ from torch.nn.functional import cross_entropy
 from torchvision import transforms
 
 from vggzoo.data.datasets import Sample, find_images
-from vggzoo.data.images import read_image
-from vggzoo.data.reading import Reading, scaled_size
+from vggzoo.data.images import read_image, scaled_size
+from vggzoo.data.reading import Reading
 from vggzoo.training.colours import Colours, measure_colours
 from vggzoo.training.loader import Batch, default_workers
 from vggzoo.training.loop import Stepper
@@ -38,6 +38,7 @@ from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.session import Listener, Machine, Session, opened
 from vggzoo.training.starts import starting_model
+from vggzoo.training.survey import Survey
 from vggzoo.weights.record import CROP
 
 CLASSES = tuple(f"n{number:08}" for number in range(1000))
@@ -48,7 +49,7 @@ Steps = Iterator[object]
 def repeated(folder: Path, count: int) -> Pictures:
     files = cycle(path.resolve().as_posix() for path in find_images([folder]))
     samples = tuple(Sample(path, label) for path, label in islice(zip(files, cycle(CLASSES)), count))
-    return Pictures(folder, CLASSES, samples, (), held_out=False, reading=Reading(as_stored=True))
+    return Pictures(folder, CLASSES, samples, (), held_out=False, survey=Survey(Reading(as_stored=True)))
 
 
 def first_batch(session: Session, stepper: Stepper) -> Batch:

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+WITHOUT_LEAKS = "_without_leaks"
+"""Ends the name of a score that leaves out the pictures with a copy, or their group, in training."""
+
 
 def recall_by_class(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """NaN for a class that does not occur in `truth`."""

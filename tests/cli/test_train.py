@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -5,11 +6,15 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
-from tests.training.scenes import paint, records
+from tests.plain import noise
+from tests.training.scenes import CLASSES, paint, records
+from vggzoo.weights.folder import read_config
 
 # Two stages, with everything that has state: momentum, dropout, mixup, an average, batch norm and a plateau.
 CHAIN = """
@@ -98,6 +103,69 @@ def test_a_changed_recipe_seed_or_data_set_is_refused_by_name(chain, vggzoo_cli,
     assert "files or labels have changed" in vggzoo_cli(*command).err
 
 
+def test_a_finished_run_is_refused_once_a_picture_has_changed_but_not_once_they_have_moved(chain, vggzoo_cli, tmp_path):
+    data = chain[2] = shutil.copytree(chain[2], tmp_path / "data")
+    options = ["--set", "steps=1", "--out", tmp_path / "out"]
+    assert vggzoo_cli(*chain, *options).status == 0
+    moved = chain[2] = shutil.copytree(data, tmp_path / "moved")
+    assert "Stage second is already finished" in vggzoo_cli(*chain, *options).err
+    shutil.copyfile(data / "train/blue/0.jpg", moved / "train/red/0.jpg")
+    changed = vggzoo_cli(*chain, *options)
+    assert changed.status == 2
+    assert "1 of its pictures has changed, such as train/red/0.jpg" in changed.err
+
+
+def test_a_stopped_run_resumes_once_its_unreadable_pictures_are_put_right(chain, data, vggzoo_cli, tmp_path):
+    chain[2] = shutil.copytree(data, tmp_path / "data")
+    for file in chain[2].glob("val/*/*"):
+        file.write_bytes(file.read_bytes()[:500])
+    command = [*chain, "--set", "steps=1", "--checkpoint-minutes", 0, "--out", tmp_path / "out"]
+    assert "Put them right" in vggzoo_cli(*command).err
+    shutil.copytree(data, chain[2], dirs_exist_ok=True)
+    resumed = vggzoo_cli(*command)
+    assert (resumed.status, "Resuming at step 1" in resumed.err) == (0, True)
+
+
+def test_a_split_that_leaks_is_also_scored_without_its_leaks(chain, data, vggzoo_cli, tmp_path):
+    options = ["--set", "stages=first", "--out"]
+    assert vggzoo_cli(*chain, *options, tmp_path / "clean").status == 0
+    chain[2] = shutil.copytree(data, tmp_path / "data")
+    for name in CLASSES:
+        Image.open(data / "train" / name / "0.jpg").resize((200, 160)).save(chain[2] / "val" / name / "small.jpg")
+    outcome = vggzoo_cli(*chain, *options, tmp_path / "leaky")
+    clean, leaky = (read_config(tmp_path / out)["vggzoo"]["metrics"] for out in ("clean", "leaky"))
+    assert (leaky["images"], leaky["images_without_leaks"]) == (12, 9)
+    assert leaky["loss_without_leaks"] == pytest.approx(clean["loss"], rel=1e-5)
+    assert f"top-1 error {clean['top1_error']:.1%}, top-5 error 0.0% on the 9 without a copy" in outcome.out
+    assert "top-1 error without leaks" in (tmp_path / "leaky/report.html").read_text()
+
+
+def test_a_model_reads_deep_pictures_in_the_range_that_it_learnt(narrow_model, vggzoo_cli, tmp_path):
+    for index in range(8):
+        (folder := tmp_path / "data" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise(40, 50, index)[..., 0] * np.uint16(16)).save(folder / f"{index}.png")
+    Image.fromarray(noise(40, 50, 9)[..., 0] * np.uint16(4)).save(tmp_path / "dim.png")
+    out = tmp_path / "out"
+    changes = ["--set=stages=head", "--set=steps=1", "--set=batch=2"]
+    vggzoo_cli("train", "finetune", tmp_path / "data", "--model", narrow_model, *changes, *ON_CPU, "--out", out)
+
+    def scores(*options):
+        outcome = vggzoo_cli("predict", tmp_path / "dim.png", "--model", out, "--json", *ON_CPU[:4], *options)
+        return json.loads(outcome.out)
+
+    assert scores() == scores("--pixel-range", "0,4095") != scores("--pixel-range", "0,1023")
+    for name in ("config.json", "report.html"):
+        assert str(narrow_model.parent) not in (out / name).read_text()
+
+
+def test_a_lists_columns_are_named_and_used(chain, data, vggzoo_cli, tmp_path):
+    rows = [f"{file},{file.parent.name},{file.stem == '0'},x" for file in data.glob("train/*/*")]
+    (listed := tmp_path / "list.csv").write_text("\n".join(["path,kind,is_valid,notes", *rows]))
+    chain[2] = listed
+    said = vggzoo_cli(*chain, "--label-column", "kind", "--set", "stages=first", "--out", tmp_path / "out")
+    assert all(part in said.err for part in ('"is_valid"', '"notes"', "15 training pictures and 3 for validation"))
+
+
 def test_the_report_draws_each_stage_and_shows_names_as_text(chain, vggzoo_cli, tmp_path):
     data = chain[2] = shutil.copytree(chain[2], tmp_path / "data")
     (data / "val/red/<script>.jpg").write_bytes(b"damaged")
@@ -110,7 +178,7 @@ def test_the_report_draws_each_stage_and_shows_names_as_text(chain, vggzoo_cli, 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(chain, vggzoo_cli, tmp_path):
     outcome = vggzoo_cli(*chain, "--set", "second.epochs=10", "--out", tmp_path / "out", "--dry-run")
-    assert "3 classes, 18 training pictures and 9 for validation" in outcome.out
+    assert '3 classes: "blue", "green", "red". 18 training pictures and 9 for validation' in outcome.out
     assert "at most 45 steps of 4" in outcome.out
     assert outcome.out.count("images/s") == 2
     assert not (tmp_path / "out").exists()

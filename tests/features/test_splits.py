@@ -1,9 +1,9 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from vggzoo.features.splits import Split, draw, folds, link, without_leaks
 
 from vggzoo.features import duplicates
-from vggzoo.features.splits import Split, draw, folds, link, without_leaks
 
 
 def signs(labels, classes):

@@ -1,6 +1,7 @@
 """The `localise` recipe, on bright rectangles over a dark ground."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -58,7 +59,7 @@ def batches(rectangles):
     stage = Stage("boxes", short_side=(224, 400), batch=96)
     sampler = Sampler(stage, pictures, COLOURS, 0, Ranks(), micro_batch=96)
     with Loader(pictures, torch.device("cpu"), workers=1) as loader:
-        return pictures, *loader.batches([*sampler.training(range(1)), *sampler.validation()])
+        return pictures, *loader.batches([*sampler.training(range(1)), *sampler.validation(pictures.val)])
 
 
 def test_a_target_is_where_the_net_sees_the_object_after_rotation_rescale_crop_and_flip(batches):
@@ -147,6 +148,8 @@ def test_each_stage_tunes_its_layers_and_localise_agrees_with_its_validation(
     assert torch.equal(classifier[trunk], shared[trunk]) and not torch.equal(classifier[fc6], shared[fc6])
     assert not torch.equal(shared[trunk], last[trunk])
 
+    shutil.rmtree(run / "stages")
+    assert vggzoo_cli("train", "localise", rectangles, "--out", run, *options).status == 0
     vggzoo_cli("localise", rectangles, "--run", run, "--views", "single-crop", "--out", tmp_path / "out", *options[2:4])
     ours = json.loads((tmp_path / "out/results.json").read_text())["metrics"]["localisation_error"]
     assert ours == json.loads((run / "config.json").read_text())["vggzoo"]["metrics"]["localisation_error"]

@@ -2,8 +2,9 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
-from vggzoo.data.datasets import Dataset, Sample
+from vggzoo.data.datasets import Dataset, Sample, open_dataset
 from vggzoo.errors import DataError
 from vggzoo.training.pictures import choose_pictures
 
@@ -28,6 +29,24 @@ def test_a_group_stays_on_one_side():
     pictures = chosen(Sample(str(i), "ab"[i % 2], group=f"patient {i // 5}") for i in range(60))
     assert pictures.val
     assert not {sample.group for sample in pictures.val} & {sample.group for sample in pictures.train}
+
+
+@pytest.mark.parametrize("altered", [False, True])
+def test_the_copies_of_a_picture_stay_on_one_side(real_data, tmp_path, altered):
+    photos = sorted((real_data / "caltech101/101_ObjectCategories").glob("*/*.jpg"))[::150]
+    origins = {}
+    for number, photo in enumerate(photos):
+        image = Image.open(photo).convert("RGB")
+        smaller = image.crop((10, 8, image.width - 15, image.height - 5)).resize((200, 150))
+        for copy in (image, smaller, image.rotate(6, Image.BILINEAR)) if altered else [image] * 3:
+            path = f"{'ab'[number % 2]}/{len(origins) * 37 % 1000}.jpg"
+            (tmp_path / path).parent.mkdir(exist_ok=True)
+            copy.save(tmp_path / path)
+            origins[path] = photo
+    for seed in range(3):
+        pictures = choose_pictures(open_dataset(tmp_path), seed)
+        train, val = ({origins[sample.path] for sample in side} for side in (pictures.train, pictures.val))
+        assert (len(val), train & val) == (4, set())
 
 
 @pytest.mark.parametrize(

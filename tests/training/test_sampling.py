@@ -66,5 +66,6 @@ def test_mixups_pairs_are_the_same_however_the_batch_is_cut(pictures, colours):
 @pytest.mark.parametrize("size", [1, 2, 4, 10])
 def test_the_ranks_validate_each_picture_once(pictures, colours, size):
     samplers = [Sampler(JITTER, pictures, colours, 0, Ranks(rank, size), 2) for rank in range(size)]
-    seen = [sample.path for sampler in samplers for request in sampler.validation() for sample in request.samples]
+    requests = [request for sampler in samplers for request in sampler.validation(pictures.val)]
+    seen = [sample.path for request in requests for sample in request.samples]
     assert sorted(seen) == sorted(sample.path for sample in pictures.val)

@@ -1,17 +1,22 @@
 """What `vggzoo train` shows. It imports torch, so the command loads it only when it runs."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from vggzoo.cli.terminal import note, progress_bar
+from vggzoo.data.samples import describe_classes
 from vggzoo.errors import RunError
+from vggzoo.metrics import WITHOUT_LEAKS
 from vggzoo.reports.training import ERRORS, write_training_report
+from vggzoo.runs.sharing import short_path
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.session import Listener
 from vggzoo.training.store import Record, RunFolder
+from vggzoo.weights.folder import public_recipe
 
 _STARTS = {
     "random": "random weights",
@@ -59,7 +64,7 @@ class Display(Listener, AbstractContextManager["Display"]):
         stages = self._recipe.stages
         write_training_report(
             self._folder.path / "report.html",
-            recipe=asdict(self._recipe),
+            recipe=public_recipe(asdict(self._recipe)),
             data=f"{describe_data(self._pictures)} Seed {self._seed}.",
             classes=len(self._pictures.classes),
             records=self._folder.records(),
@@ -70,10 +75,18 @@ class Display(Listener, AbstractContextManager["Display"]):
 def describe_data(pictures: Pictures) -> str:
     samples = "boxes" if pictures.truths else "pictures"
     source = " (held out from the training pictures, as there is no val split)" if pictures.held_out else ""
-    return (
-        f"{len(pictures.classes):,} classes, {len(pictures.train):,} training {samples} "
-        f"and {len(pictures.val):,} for validation{source}."
-    )
+    sentences = [
+        f"{describe_classes(pictures.classes)}.",
+        f"{len(pictures.train):,} training {samples} and {len(pictures.val):,} for validation{source}.",
+    ]
+    if pictures.leaked:
+        sentences.append(
+            f"Validation pictures with a copy or their group in training: {len(pictures.leaked):,}, such as "
+            f"{short_path(min(pictures.leaked))}."
+        )
+    elif copies := [size for size in Counter(pictures.survey.copies.values()).values() if size > 1]:
+        sentences.append(f"Copies of one picture lie on one side: {sum(copies):,} files, in {len(copies):,} sets.")
+    return " ".join(sentences)
 
 
 def describe_stage(stage: Stage, length: int) -> str:
@@ -85,8 +98,15 @@ def describe_stage(stage: Stage, length: int) -> str:
 
 
 def describe_scores(scores: Mapping[str, float]) -> str:
-    errors = ", ".join(f"{name} error {scores[key]:.1%}" for key, name in ERRORS.items() if key in scores)
-    return f"{errors}, loss {scores['loss']:.3f} on {scores['images']:,} validation pictures"
+    def errors(suffix: str) -> str:
+        return ", ".join(f"{name} error {scores[key + suffix]:.1%}" for key, name in ERRORS.items() if key in scores)
+
+    whole = f"{errors('')}, loss {scores['loss']:.3f} on {scores['images']:,} validation pictures"
+    if (clean := scores.get(f"images{WITHOUT_LEAKS}")) is None:
+        return whole
+    if not clean:
+        return f"{whole}, which says nothing of new pictures: each has a copy or its group in training"
+    return f"{whole}; {errors(WITHOUT_LEAKS)} on the {clean:,} without a copy or their group in training"
 
 
 def describe_plan(

@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _ROUND = 32  # results that a rank hands in at a time
-_PATIENCE = timedelta(days=1)  # rank 0 may hash a million files before it has work to give
+PATIENCE = timedelta(days=1)  # rank 0 may hash a million files before it has work to give
 
 
 def is_leader() -> bool:
@@ -34,7 +34,7 @@ def joined() -> Iterator[None]:
         return
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", timeout=_PATIENCE)
+    dist.init_process_group("gloo", timeout=PATIENCE)
     yield  # after an error the process ends, and torchrun ends the others
     dist.destroy_process_group()
 

@@ -34,7 +34,7 @@ class Fusion:
             labels = labels_of(net.config, net.engine.channels)
             if is_regressor(labels):
                 raise SettingError(
-                    f"{net.name} gives boxes, not classes. Use `vggzoo localise --run`, or its classifier in stages/."
+                    f"{net.name} gives boxes, not classes. Use `vggzoo localise --run`, or the classifier inside it."
                 )
             if (labels, net.engine.channels) != (self.labels, self.width):
                 raise SettingError(f"{first.name} and {net.name} have different classes, so cannot be fused.")

@@ -40,9 +40,12 @@ class Trained:
             if stored["format"] != FORMAT:
                 raise RunError(f"Another version of vggzoo wrote {run}. Use that one, or train again.")
             means = {name: np.reshape(box, 4).astype(float).tolist() for name, box in stored["mean_boxes"].items()}
-            return cls(str(stored["classifier"]), means)
+            trained = cls(str(stored["classifier"]), means)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise RunError(f"Cannot read {run / _FILE} ({error!r}). Repeat the run's `vggzoo train`.") from error
+        if not (run / trained.classifier).is_dir():
+            raise RunError(f"The localiser needs its classifier, {run / trained.classifier}. Put that folder back.")
+        return trained
 
 
 def output_names(classes: Sequence[str], per_class: bool) -> list[str]:

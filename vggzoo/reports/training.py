@@ -7,7 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from vggzoo.metrics import WITHOUT_LEAKS
 from vggzoo.reports.page import write_page
+from vggzoo.runs.sharing import short_path
 
 Points = list[tuple[float, float]]
 
@@ -43,9 +45,11 @@ def write_training_report(
         state = "finished" if settings["name"] in finished else "unfinished" if own else "not begun"
         charts = _charts(train, val, classes if settings["regress"] == "none" else None) if train else []
         stages.append({"settings": settings, "state": state, "last": val[-1] if val else None, "charts": charts})
-    skipped = {record["path"]: record["reason"] for record in records if record["kind"] == "skipped"}
+    skipped = {short_path(record["path"]): record["reason"] for record in records if record["kind"] == "skipped"}
     edges = {"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM}
-    errors = {key: name for key, name in ERRORS.items() if any(key in record for record in records)}
+    columns = {key: f"{name} error" for key, name in ERRORS.items()}
+    columns |= {key + WITHOUT_LEAKS: f"{heading} without leaks" for key, heading in columns.items()}
+    errors = {key: heading for key, heading in columns.items() if any(key in record for record in records)}
     values = {"name": recipe["name"], "data": data, "stages": stages, "errors": errors, "skipped": skipped}
     write_page(path, "training.html", **values, plot=edges)
 

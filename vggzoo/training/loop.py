@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn
@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from vggzoo.data.datasets import Sample
 from vggzoo.errors import DataError, RunError
+from vggzoo.metrics import WITHOUT_LEAKS
 from vggzoo.training.colours import Colours
 from vggzoo.training.learner import Learner, fitting_batch
 from vggzoo.training.loader import Batch
@@ -74,9 +76,7 @@ class StageLoop(Stepper):
             self.learner.restore(tensors)
             self.at = Position(plateau=Plateau(**position.pop("plateau")), **position)
         session.ranks.on_first(lambda: folder.rewind(stage, self.at.records))
-        session.skipped |= session.ranks.on_first(
-            lambda: {record["path"]: record["reason"] for record in folder.records() if record["kind"] == "skipped"}
-        )
+        session.skipped |= session.ranks.on_first(folder.skipped)
 
     def run(self) -> dict[str, float]:
         """Train to the end, and return the last validation's scores."""
@@ -111,17 +111,14 @@ class StageLoop(Stepper):
                     self._save()
 
     def _validate(self) -> None:
-        at, tallies = self.at, []
+        at, pictures = self.at, self.session.pictures
         self.learner.agree()
-        with closing(self.session.loader.batches(self.sampler.validation())) as stream:
-            for batch in map(self._noted, stream):
-                tallies.append(self.learner.tally(batch))
-                if self.session.signal:
-                    break
-        everyones, signal = self._confer([tally.tolist() for tally in tallies])
-        if signal:
-            self._stop(signal)
-        scores = self.objective.scores([tally for own in everyones for tally in own])
+        clean = self._tallies([sample for sample in pictures.val if sample.path not in pictures.leaked])
+        leaked = self._tallies([sample for sample in pictures.val if sample.path in pictures.leaked])
+        scores = self.objective.scores(clean + leaked)
+        if leaked:
+            without = self.objective.scores(clean) if clean else {"images": 0}
+            scores |= {key + WITHOUT_LEAKS: value for key, value in without.items()}
         if not scores["images"]:
             raise DataError("None of the validation pictures can be read. Put them right, and repeat the command.")
         if not math.isfinite(scores["loss"]):
@@ -130,6 +127,19 @@ class StageLoop(Stepper):
         if self.stage.schedule == "plateau":
             at.plateau.observe(self.stage, at.step, scores[self.objective.error])
         self._record("val", **scores)
+
+    def _tallies(self, samples: Sequence[Sample]) -> list[list[float]]:
+        """Of every rank's batches."""
+        tallies = []
+        with closing(self.session.loader.batches(self.sampler.validation(samples))) as stream:
+            for batch in map(self._noted, stream):
+                tallies.append(self.learner.tally(batch))
+                if self.session.signal:
+                    break
+        everyones, signal = self._confer([tally.tolist() for tally in tallies])
+        if signal:
+            self._stop(signal)
+        return [tally for own in everyones for tally in own]
 
     def _noted(self, batch: Batch) -> Batch:
         self._skipped |= batch.skipped

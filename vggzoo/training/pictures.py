@@ -1,20 +1,20 @@
 """Which pictures a run learns from, and which judge it. The test split is never opened."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
 
 from vggzoo.data.datasets import Dataset, Sample
-from vggzoo.data.reading import AS_SEEN, PixelRange, Reading
+from vggzoo.data.reading import PixelRange, Reading
 from vggzoo.errors import DataError
 from vggzoo.localisation.scoring import Truth, truths_of
-
-_HELD_SHARE, _MOST_HELD = 0.1, 50  # of each class; ILSVRC's own validation set has 50
+from vggzoo.splits.splitter import hold_out, link
+from vggzoo.training.survey import Survey, survey_of
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,15 @@ class Pictures:
     val: tuple[Sample, ...]
     held_out: bool
     """Whether `val` was taken from the training pictures, for want of a split of that name."""
-    reading: Reading = AS_SEEN
+    survey: Survey = field(default_factory=Survey)
     truths: dict[str, Truth] = field(default_factory=dict)
     """Where the samples have boxes, all those of each validation picture."""
+    leaked: frozenset[str] = frozenset()
+    """The validation pictures that have a copy, or their group, in training."""
+
+    @property
+    def reading(self) -> Reading:
+        return self.survey.reading
 
     def summary(self) -> dict[str, int | str]:
         """The counts, and a digest of the names, labels and boxes that survives a move of the whole folder."""
@@ -39,9 +45,16 @@ class Pictures:
 
 
 def choose_pictures(
-    dataset: Dataset, seed: int, objects: str = "none", pixel_range: PixelRange | None = None
+    dataset: Dataset,
+    seed: int,
+    objects: str = "none",
+    pixel_range: PixelRange | None = None,
+    earlier: Survey | None = None,
 ) -> Pictures:
-    """A sample is a picture or, with `objects`, a picture and one box: any, or the largest of each class in it."""
+    """A sample is a picture or, with `objects`, a picture and one box: any, or the largest of each class in it.
+
+    `earlier` is the survey of the run that is to resume.
+    """
     boxes = objects != "none"
     if not (boxes and len(dataset.classes) == 1):  # where one kind of thing lies is worth learning
         dataset.require_classes()
@@ -62,16 +75,18 @@ def choose_pictures(
             raise DataError(f'{sample.path} is both "{other.label}" and "{sample.label}". Give each picture one class.')
         if other.split != sample.split:
             raise DataError(f"{sample.path} is listed in two splits. Keep it in one.")
-    reading = Reading.of([dataset.root / path for path in first], dataset.as_stored, pixel_range)
+    survey = survey_of(replace(dataset, samples=tuple(first.values())), pixel_range, earlier)
     if held_out := not val:
-        held = _hold_out(train, seed)
-        if not held:
-            raise DataError(f"{dataset.root} has too few pictures, or groups, to spare any for validation. Add some.")
-        train, val = (tuple(sample for sample in train if (_group(sample) in held) == side) for side in (False, True))
-    truths = truths_of(Dataset(dataset.root, val))
+        train, val = _hold_out(train, survey, seed)
+        if not val:
+            raise DataError(
+                f"{dataset.root} has too few pictures to spare any for validation, counting the copies of a picture, "
+                "or a group, as one. Add some."
+            )
+    truths, leaked = truths_of(Dataset(dataset.root, val)), _leaked(train, val, survey)
     if boxes:
         train, val = _largest(train) if objects == "largest" else train, _largest(val)
-    return Pictures(dataset.root, classes, train, val, held_out, reading, truths)
+    return Pictures(dataset.root, classes, train, val, held_out, survey, truths, leaked)
 
 
 def _labelled(dataset: Dataset, boxes: bool) -> tuple[Sample, ...]:
@@ -96,23 +111,16 @@ def _largest(samples: Sequence[Sample]) -> tuple[Sample, ...]:
     return tuple(max(group, key=area) for group in groups.values())
 
 
-def _group(sample: Sample) -> str:
-    return sample.group or sample.path
+def _groups(samples: Sequence[Sample], copies: Mapping[str, int]) -> np.ndarray:
+    return link(*zip(*((sample.path, sample.group, copies.get(sample.path)) for sample in samples), strict=True))
 
 
-def _hold_out(samples: Sequence[Sample], seed: int) -> set[str]:
-    """Whole groups that make about a tenth of each class, and leave every class a picture to learn from."""
-    members, sizes = defaultdict(list), defaultdict[str | None, int](int)
-    for sample in samples:
-        members[_group(sample)].append(sample.label)
-        sizes[sample.label] += 1
-    left, groups, held = dict(sizes), list(members), set()
-    wanted = {label: min(_MOST_HELD, max(1, round(size * _HELD_SHARE))) for label, size in sizes.items()}
-    for index in np.random.default_rng(seed).permutation(len(groups)):
-        labels = members[groups[index]]
-        needed = any(sizes[label] - left[label] < wanted[label] for label in labels)
-        if needed and all(left[label] > labels.count(label) for label in set(labels)):
-            held.add(groups[index])
-            for label in labels:
-                left[label] -= 1
-    return held
+def _hold_out(samples: Sequence[Sample], survey: Survey, seed: int) -> tuple[tuple[Sample, ...], tuple[Sample, ...]]:
+    groups = _groups(samples, survey.copies if survey.holds_copies_together else {})
+    split = hold_out([sample.label for sample in samples], groups, np.random.default_rng(seed))
+    return tuple(compress(samples, split.train)), tuple(compress(samples, split.test))
+
+
+def _leaked(train: Sequence[Sample], val: Sequence[Sample], survey: Survey) -> frozenset[str]:
+    groups = _groups([*train, *val], survey.copies)
+    return frozenset(sample.path for sample in compress(val, np.isin(groups[len(train) :], groups[: len(train)])))

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
+from vggzoo.engine.ranks import PATIENCE
 from vggzoo.errors import VggzooError
 
 Value = TypeVar("Value")
@@ -44,13 +45,15 @@ class Ranks:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
+    """May be nested."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         yield Ranks()
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield Ranks(distributed.get_rank(), distributed.get_world_size(), distributed.new_group(backend="gloo"))
-    finally:
-        distributed.destroy_process_group()
+    with ExitStack() as stack:
+        if not distributed.is_initialized():
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(distributed.destroy_process_group)
+        group = distributed.new_group(backend="gloo", timeout=PATIENCE)
+        yield Ranks(distributed.get_rank(), distributed.get_world_size(), group)

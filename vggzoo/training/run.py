@@ -15,8 +15,8 @@ from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.session import Listener, Machine, Session, noting_signals, opened
 from vggzoo.training.starts import outputs_of, starting_model
-from vggzoo.training.store import RunFolder
-from vggzoo.weights.folder import read_config, save_folder, without_folders
+from vggzoo.training.store import CLASSIFIER, RunFolder
+from vggzoo.weights.folder import public_recipe, read_config, save_folder, without_folders
 
 
 def train(
@@ -42,23 +42,22 @@ def train(
             _check_ranks_agree(session, recipe, folder)
         held.enter_context(noting_signals(session))
         done = ranks.on_first(folder.stages_done)
+        is_localiser = recipe.stages[-1].regress != "none"
+        classifier = [stage for stage in recipe.stages if stage.regress == "none"][-1]
         for number, stage in enumerate(recipe.stages):
             if number < done:
                 session.listener.remark(f"Stage {stage.name} is already finished.")
             else:
                 previous = folder.model(recipe.stages[number - 1]) if number else None
                 _run_stage(session, recipe, stage, colours, folder, previous)
+            if is_localiser and stage == classifier:
+                ranks.on_first(lambda: folder.keep_classifier(classifier))
         ranks.on_first(lambda: folder.checkpoint.unlink(missing_ok=True))
-        if recipe.stages[-1].regress != "none":
-            ranks.on_first(lambda: _describe_localiser(recipe, pictures, folder))
+        if is_localiser:
+            boxes = Dataset(pictures.root, pictures.train, pictures.reading.as_stored)
+            ranks.on_first(lambda: Trained(CLASSIFIER, mean_boxes(boxes)).save(out))
         kept = filter(folder.is_finished, recipe.stages)
         return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in kept}
-
-
-def _describe_localiser(recipe: Recipe, pictures: Pictures, folder: RunFolder) -> None:
-    classifier = folder.model([stage for stage in recipe.stages if stage.regress == "none"][-1])
-    means = mean_boxes(Dataset(pictures.root, pictures.train, pictures.reading.as_stored))
-    Trained(classifier.relative_to(folder.path).as_posix(), means).save(folder.path)
 
 
 def _check_ranks_agree(session: Session, recipe: Recipe, folder: RunFolder) -> None:
@@ -86,8 +85,9 @@ def _run_stage(
             class_names=outputs_of(stage, session.pictures.classes),
             interpolation="bilinear",
             short_side=stage.test_side,
-            recipe={**asdict(recipe), "seed": session.seed, "data": session.pictures.summary()},
+            recipe={**public_recipe(asdict(recipe)), "seed": session.seed, "data": session.pictures.summary()},
             metrics=scores | {"steps": loop.at.step},
+            reading=session.pictures.reading.record(),
         )
         folder.checkpoint.unlink(missing_ok=True)
 

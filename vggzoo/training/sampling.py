@@ -3,7 +3,7 @@
 Epochs follow one another without a gap, so every batch is full and the step is the position in the data.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -64,9 +64,9 @@ class Sampler:
                     places = np.concatenate([places[::2], places[::-2]])
                 yield self._request(step * self._stage.batch + places)
 
-    def validation(self) -> Iterator[Request]:
+    def validation(self, pictures: Sequence[Sample]) -> Iterator[Request]:
         """Central crops. Between them the ranks see each picture once, with no padding."""
-        own = self._pictures.val[self._ranks.rank :: self._ranks.size]
+        own = pictures[self._ranks.rank :: self._ranks.size]
         for start in range(0, len(own), self._micro_batch):
             samples = list(own[start : start + self._micro_batch])
             n = len(samples)

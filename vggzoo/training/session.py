@@ -11,6 +11,7 @@ from torch._dynamo.exc import ShortenTraceback
 
 from vggzoo.devices import choose_device, choose_dtype
 from vggzoo.errors import RunError, SettingError
+from vggzoo.machine import align_torch
 from vggzoo.training.loader import Loader, default_workers
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.ranks import Ranks, joined
@@ -74,6 +75,7 @@ class Session:
 def opened(recipe: Recipe, pictures: Pictures, seed: int, machine: Machine, listener: Listener) -> Iterator[Session]:
     device = choose_device(machine.device)
     dtype = choose_dtype(machine.precision, device)
+    align_torch()
     check_models(recipe)
     with joined(device) as ranks, Loader(pictures, device, machine.workers or default_workers(device)) as loader:
         for stage in recipe.stages:

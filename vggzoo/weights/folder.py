@@ -39,6 +39,15 @@ def without_folders(model: str) -> str:
     return model if model.startswith("hf-hub:") else Path(model.removeprefix("local-dir:")).name
 
 
+def public_recipe(value: Any, key: str = "") -> Any:
+    """A recipe without the local paths of the models that it started from."""
+    if isinstance(value, Mapping):
+        return {key: public_recipe(item, key) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [public_recipe(item, key) for item in value]
+    return without_folders(value) if isinstance(value, str) and (key == "model" or Path(value).is_absolute()) else value
+
+
 def save_folder(
     model: nn.Module,
     folder: str | Path,

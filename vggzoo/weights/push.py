@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import HfApi, ModelCardData
 
 from vggzoo.errors import SettingError
-from vggzoo.weights.folder import save_folder, short_side_of, without_folders
+from vggzoo.weights.folder import public_recipe, save_folder, short_side_of
 from vggzoo.weights.hub import explained, patiently, refusal_in
 from vggzoo.weights.releases import UNKNOWN
 
@@ -36,7 +36,7 @@ def push(
     facts = {
         "origin": origin or config.get("description", "Of unknown training"),
         "licence": licence or config.get("license", UNKNOWN),
-        "recipe": _public(notes.get("recipe", {})),
+        "recipe": public_recipe(notes.get("recipe", {})),
         "metrics": notes.get("metrics", {}),
     }
     with TemporaryDirectory() as scratch:
@@ -59,15 +59,6 @@ def push(
                     raise
                 upload("other")
     return str(address)
-
-
-def _public(value: Any, key: str = "") -> Any:
-    """A recipe without the local paths of the models that it started from."""
-    if isinstance(value, Mapping):
-        return {key: _public(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_public(item, key) for item in value]
-    return without_folders(value) if isinstance(value, str) and (key == "model" or Path(value).is_absolute()) else value
 
 
 def model_card(
