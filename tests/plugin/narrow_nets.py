@@ -20,6 +20,8 @@ ZOO = (
     narrow("c", C),
     narrow("d", D),
     narrow("d_bn", D, batch_norm=True),
+    # The models in tests/released are of this net, so it cannot change.
+    Spec("vgg_tiny", ((3,),) * 5, "Tiny, for stored files", widths=(4, 4, 4, 4, 2), hidden=16, batch_norm=True),
 )
 
 
