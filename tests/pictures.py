@@ -7,6 +7,8 @@ from PIL import Image
 
 from tests.plain import noise
 
+THREE = {"red": 6, "green": 6, "blue": 6}
+
 
 def tinted(path, tint, seed):
     """Red, green or blue, by `tint`."""

@@ -11,32 +11,10 @@ from narrow_nets import seeded
 from sklearn.metrics import balanced_accuracy_score
 
 import vggzoo
-from tests.pictures import class_folders, lines, results, tinted
+from tests.pictures import THREE, class_folders, lines, results, tinted
 from vggzoo.features.classifier import Classifier
 from vggzoo.files import exclusive
 from vggzoo.weights.folder import save_folder
-
-THREE = {"red": 6, "green": 6, "blue": 6}
-
-
-@pytest.fixture
-def photos(tmp_path):
-    return class_folders(tmp_path / "photos", THREE)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def extract(vggzoo_cli, narrow_model, out):
-    def run(data, *flags, status=0, model=narrow_model):
-        outcome = vggzoo_cli("extract", data, "--out", out, "--model", model, "--scales", 64, *flags)
-        assert outcome.status == status, outcome.err
-        return outcome
-
-    return run
 
 
 def test_one_command_gives_descriptors_a_score_and_a_classifier(extract, photos, out, narrow_model):
@@ -88,6 +66,15 @@ def test_copies_and_groups_stay_on_one_side(extract, photos, out):
     assert fold["red/copy.png"] == fold["red/0.png"]
     assert all(fold[f"{name}/{i}.png"] == fold[f"{name}/{i + 1}.png"] for name in THREE for i in (0, 2, 4))
     assert results(out)["duplicates"]["identical"] == 0
+
+
+def test_the_classes_and_the_columns_used_are_printed(extract, photos, out):
+    rows = [f"{name}/{i}.png,{name},{i > 3},cloudy" for name in THREE for i in range(6)]
+    (photos / "list.csv").write_text("\n".join(["path,label,is_valid,weather", *rows]))
+    said = extract(photos / "list.csv", "--svm")
+    assert '3 classes: "blue", "green", "red"' in said.err
+    assert '"is_valid" as the split. Not used: "weather".' in said.out
+    assert results(out)["scheme"] == "trained on train, scored on val"
 
 
 def test_tiny_classes_and_unlabelled_pictures(extract, tmp_path, out):

@@ -7,6 +7,8 @@ from PIL import Image
 import vggzoo
 from tests import plain
 from tests.pictures import class_folders, lines, results, tinted
+from tests.splits.copies import caltech_photos, copies_with_random_labels
+from vggzoo.evaluation.paper import _LETTERS
 from vggzoo.features.protocols import PROTOCOLS
 from vggzoo.metrics import average_precision
 
@@ -46,8 +48,23 @@ def test_caltech(run, tmp_path, protocol, folder, trained, tested, paper):
 
 
 def test_the_papers_figure_follows_the_nets():
-    nets = ["vgg_d_repro.tv_in1k"], ["vgg_e_repro"], ["vgg19", "vgg16"]
+    nets = ["vgg_d_repro"], ["vgg_e_repro"], ["vgg19", "vgg16"]
     assert [PROTOCOLS["caltech101"].paper(names, box=False)["score"] for names in nets] == [0.918, 0.923, 0.927]
+
+
+def test_a_model_folder_of_net_d_is_set_beside_ds_figure(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(_LETTERS, "vgg_narrow_d", "D")
+    class_folders(tmp_path / "data", {"red": 31, "green": 31})
+    assert "91.8% ± 1.0  (D," in run("caltech101", "--scales", 32)[1]
+
+
+def test_a_protocol_keeps_the_papers_splits_and_also_scores_without_the_copies(run, tmp_path, real_data):
+    copies_with_random_labels(tmp_path / "data", caltech_photos(real_data, 30))
+    found, said = run("caltech101", "--scales", 64)
+    assert sum(row["split"] == "train" for row in lines(tmp_path / "out/index.jsonl")) == 2 * 30
+    assert len(lines(tmp_path / "out/predictions.jsonl")) == 3 * 2 * 15
+    assert found["duplicates"]["near"] > found["without_leaks"]["pictures"] > 0
+    assert "Without the leaks" in said
 
 
 def voc_tree(root, lists, sizes, public_test=True):

@@ -118,6 +118,14 @@ def test_c_rises_where_classes_differ_by_little():
     assert fitted.score(rows, labels) > LinearSVM(C=0.1).fit(rows, labels).score(rows, labels) + 0.2
 
 
+def test_near_duplicate_rows_do_not_raise_c(clusters):
+    """A held-out copy of a training row rewards learning by heart, which a high C does best."""
+    rows, labels = clusters([60, 60], 300, noise=12)
+    copies = rows.repeat(3, axis=0) + np.random.default_rng(1).normal(0, 0.002, (360, 300))
+    assert LinearSVM((0.1, 100)).fit(rows, labels).C_ == 0.1
+    assert LinearSVM((0.1, 100)).fit(copies, labels.repeat(3)).C_ == 0.1
+
+
 def test_a_rare_class_is_not_drowned(clusters):
     rows, labels = clusters([1000, 1000], 60, noise=3)
     train = np.r_[0:500, 1000:1010]

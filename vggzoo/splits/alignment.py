@@ -14,6 +14,8 @@ SIDE = 64
 _COARSE, _TILES = 16, 8
 _SAME_FRAME = 0.995  # the correlation of two plain drawings, as they lie, from which they are one
 _WORTH_REFINING = 0.6, 0.4  # the first guess's correlation, and the variance that it explains once refined
+_PALE, _WHITE = 190, 250  # levels: brightening can take the first to the second
+_WASHED_OUT = 0.25  # the share of a picture that it must have taken there, for that to matter
 _BLURRED = 0.07  # the share of a thumbnail's variance that is lost in its coarse form
 _TEXTURED = 1.5  # levels between neighbouring pixels
 _AGREEING = 0.8  # the correlation of two tiles' gradients
@@ -27,12 +29,25 @@ def agreement(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
     Either may be cropped, mirrored, turned or brightened.
     """
     pairs = np.stack([ones, others]).astype(np.float32)
-    found = np.where(np.vecdot(*_standardised(pairs.reshape(2, len(ones), -1))) > _SAME_FRAME, 0.5, 0)
+    found = _agreement(pairs)
+
+    # Brightening washes out a pale picture. Where one is far whiter, try again with as much of the other washed out.
+    whites, pales = ((pairs >= level).mean(axis=(2, 3)) for level in (_WHITE, _PALE))
+    most = whites.max(axis=0)
+    if len(uneven := np.flatnonzero((most - whites.min(axis=0) > _WASHED_OUT) & (pales.min(axis=0) >= most))):
+        washed = [[one.clip(0, np.quantile(one, 1 - most[at])) for one in pairs[:, at]] for at in uneven]
+        found[uneven] = np.maximum(found[uneven], _agreement(np.stack(washed, axis=1, dtype=np.float32)))
+    return found
+
+
+def _agreement(pairs: np.ndarray) -> np.ndarray:
+    count = pairs.shape[1]
+    found = np.where(np.vecdot(*_standardised(pairs.reshape(2, count, -1))) > _SAME_FRAME, 0.5, 0)
 
     # Either may be a part of the other. The part comes first.
     pairs = np.hstack([pairs, pairs[::-1]])
     fits, warps = _first_guess(*_reduced(pairs, _COARSE))
-    kept = np.arange(len(ones)) + len(ones) * fits.reshape(2, -1).argmax(axis=0)
+    kept = np.arange(count) + count * fits.reshape(2, -1).argmax(axis=0)
     fits, warps = fits[kept], warps[kept]
     for least, side, steps in zip(_WORTH_REFINING, (_COARSE, 2 * _COARSE), (6, 4), strict=True):
         kept, warps = kept[fits > least], warps[fits > least]
@@ -44,7 +59,7 @@ def agreement(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
     parts = pairs[0, kept]
     detail = 1 - _reduced(parts, _COARSE).var(axis=(1, 2)) / (parts.var(axis=(1, 2)) + 1e-3)
     telling = (detail > _BLURRED) | (1 - fits < 0.4 * detail)
-    np.maximum.at(found, kept % len(ones), telling * _matching_tiles(pairs[:, kept], warps, fits))
+    np.maximum.at(found, kept % count, telling * _matching_tiles(pairs[:, kept], warps, fits))
     return found
 
 

@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vggzoo.features import duplicates
-from vggzoo.features.splits import Split, draw, folds, link, without_leaks
+from vggzoo.splits.splitter import Split, draw, folds, hold_out, link, without_leaks
 
 
 def signs(labels, classes):
@@ -48,12 +47,16 @@ def test_a_copy_of_a_training_picture_is_not_tested():
     assert without_leaks(split, np.array([0, 0, 1])).test.tolist() == [False, False, True]
 
 
-def test_twins_are_found_across_the_split_only_also_in_buckets(clusters, monkeypatch):
-    rows, _ = clusters([600], 200)
-    rows[300:340] = rows[:40] + np.random.default_rng(1).normal(0, 0.002, (40, 200))
-    rows[101], rows[501] = rows[100], rows[500]
-    split = Split(np.arange(600) < 300, np.arange(600) >= 300)
-    for bucket in (1000, 100):
-        monkeypatch.setattr(duplicates, "_BUCKET", bucket)
-        found = duplicates.twins(rows, [split], np.random.default_rng(0))
-        assert {test: train for test, (_, train) in found.items()} == {300 + row: row for row in range(40)}
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 25)), min_size=1, max_size=60))
+def test_a_hold_out_parts_no_group_and_leaves_every_class_a_row(rows):
+    labels, groups = map(np.array, zip(*rows, strict=True))
+    train, test = hold_out(labels.tolist(), groups, np.random.default_rng(0))
+    assert (train != test).all()
+    assert not set(groups[train]) & set(groups[test])
+    assert set(labels[train]) == set(labels)
+
+
+def test_a_hold_out_is_a_tenth_of_each_class_and_at_most_50():
+    labels = np.repeat([0, 1, 2, 3], [1000, 100, 2, 1])
+    _, test = hold_out(labels.tolist(), np.arange(len(labels)), np.random.default_rng(0))
+    assert np.bincount(labels[test], minlength=4).tolist() == [50, 10, 1, 0]
