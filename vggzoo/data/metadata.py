@@ -125,7 +125,8 @@ def _overruled(named: Dataset, lists: list[PictureList]) -> Dataset:
         except DataError as error:
             raise DataError(f"{error} {_FOLDER_NAMES}" if has_classes else str(error)) from None
         remarks.append(f"Read {name}. {listed.columns.remark()}")
-        remarks += (f"Files in {name} that are not there: {len(missing):,}, such as {path}." for path in missing[:1])
+        examples = (Path(path).name if Path(path).is_absolute() else path for path in missing[:1])  # reports are shared
+        remarks += (f"Files in {name} that are not there: {len(missing):,}, such as {path}." for path in examples)
 
     source = next((listed for listed in lists if listed.columns.used["label"]), lists[0]).table.path
     classes = {sample.label for samples in rows.values() for sample in samples if sample.label}
