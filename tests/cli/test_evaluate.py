@@ -94,8 +94,9 @@ def test_a_few_synsets_map_to_their_outputs_and_ignore_rotation(vggzoo_cli, tmp_
     model = plainly.saved(tmp_path / "net", names=None, outputs=1000)
     image = plainly.picture(tmp_path / "scratch.png")
     order = np.argsort(-plainly.dense(model, image, 224))
-    for rank in (0, 3, 700):
-        plainly.picture(tmp_path / "val" / ImageNetInfo().index_to_label_name(order[rank]) / "a.png", exif=exif(6))
+    for number, rank in enumerate((0, 3, 700), start=1):
+        folder = tmp_path / "val" / ImageNetInfo().index_to_label_name(order[rank])
+        plainly.picture(folder / f"ILSVRC2012_val_{number:08}.png", exif=exif(6))
     vggzoo_cli(
         "evaluate", tmp_path / "val", "--model", tmp_path / "net", "--scales", 224, "--out", tmp_path / "out", *QUICK
     )
@@ -126,6 +127,7 @@ def test_a_list_counts_each_picture_once_and_with_one_class(vggzoo_cli, pets, tm
     (tmp_path / "list.csv").write_text(rows)
     outcome = vggzoo_cli("evaluate", "list.csv", "--model", "one", "--scales", "64")
     assert "on 2 pictures" in outcome.out and "want of a label: 1" in outcome.out
+    assert '2 classes: "bee", "dog"' in outcome.out and '"label" as the label' in outcome.out
     (tmp_path / "list.csv").write_text(f"{rows}pets/dog/0.png,cat\n")
     assert 'is both "dog" and "cat"' in vggzoo_cli("evaluate", "list.csv", "--model", "one").err
 

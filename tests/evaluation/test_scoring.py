@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy.stats import binomtest
@@ -65,7 +63,7 @@ def test_the_nearest_row_of_the_paper_is_quoted(nets, views, scales, errors):
 
 def test_only_oxfords_release_on_the_whole_set_passes_without_remark():
     def remarks(release, pictures):
-        net = SimpleNamespace(record=lambda: {"name": "d", "origin": release[0]})
+        net = {"name": "d", "origin": release[0]}
         return list(paper.departures(paper.nearest_row(["vgg16"], "dense", [384]), [net], "dense", [384], pictures))
 
     assert remarks(releases._OXFORD, 50_000) == []
