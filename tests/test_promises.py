@@ -167,7 +167,8 @@ def test_timm_loads_a_model_folder_with_its_preprocessing(project):
 def test_extract_runs_again_into_its_folder(moved, project, run):
     if not moved:
         as_if_written_in(project, "runs/svm")
-    run("extract photos --svm --model runs/model --scales 224,256 --out runs/svm")
+    # The changelog's upgrade step. Without it the 12-bit pictures get their own range, and other rows.
+    run("extract photos --svm --model runs/model --scales 224,256 --out runs/svm --pixel-range 0,65535")
     before, after = RELEASED / "project/runs/svm", project / "runs/svm"
     index, rows = json_lines((before / "index.jsonl").read_text()), np.load(before / "features.npy")
     assert_holds(json_lines((after / "index.jsonl").read_text()), index)

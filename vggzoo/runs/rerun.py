@@ -3,7 +3,6 @@
 The folder's hidden mark remembers where DATA was and some of its pictures, by which it is known again after a move.
 """
 
-import glob
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -62,8 +61,10 @@ def _earlier(folder: Path, command: str) -> tuple[Path, dict[str, str]] | None:
 
 def _is_same(before: Path, kept: dict[str, str], data: Path, hashes: dict[str, str]) -> bool:
     if not any(kept.values()):  # `results.json` names the pictures' folder, even if a list was read
-        is_named = any(folder.match(glob.escape(str(before))) for folder in (data, data.parent)[: 1 + data.is_file()])
-        return is_named and (before.is_absolute() or not kept or not kept.keys().isdisjoint(hashes))
+        folders = (data, data.parent)[: 1 + data.is_file()]
+        if before in folders or (before.is_absolute() and before.exists()):
+            return before in folders
+        return before.name in [folder.name for folder in folders] and not (kept and kept.keys().isdisjoint(hashes))
     unchanged = sum(hashes.get(path) == sha256 for path, sha256 in kept.items())
     is_another_list = data.is_file() and data.name != before.name
     return data == before or (unchanged >= _SHARE_AFTER_A_MOVE * len(kept) and not is_another_list)
