@@ -71,7 +71,8 @@ def mosaics(photos: str, folder: Path) -> list[Path]:
     for number, file in enumerate(files):
         if number % COPY_EVERY == 1:
             turned = Image.open(files[number - 1]).rotate(random.uniform(-8, 8), Image.Resampling.BILINEAR)
-            image = turned.crop((*random.integers(0, 6, 2), *(2 * TILE - random.integers(0, 6, 2))))
+            left, top, right, bottom = random.integers(0, 6, 4).tolist()
+            image = turned.crop((left, top, 2 * TILE - right, 2 * TILE - bottom))
             image = ImageEnhance.Brightness(image).enhance(random.uniform(0.85, 1.15))
         else:
             rows = [np.hstack([tiles[at] for at in pair]) for pair in random.integers(len(tiles), size=(2, 2))]
