@@ -17,9 +17,8 @@ from PIL import Image, ImageEnhance
 import vggzoo
 from benchmarks.processes import VGGZOO
 from vggzoo.data.datasets import find_images
-from vggzoo.data.images import UnreadableImage, read_image
-from vggzoo.data.reading import AS_SEEN
-from vggzoo.runs.contents import contents_of
+from vggzoo.data.files import contents_of
+from vggzoo.data.images import AS_SEEN, UnreadableImage, read_image
 from vggzoo.splits.copies import find_copies
 
 ROUNDS = 3

@@ -62,7 +62,7 @@ def measure(files: Sequence[Path]) -> list[str]:
     default, exact = vggzoo.Extractor(), vggzoo.Extractor(precision="fp32").transform(files)
     in_full = sum(np.array_equal(*(read_scaled(file, [256], draft=draft) for draft in (False, True))) for file in files)
     checked = default.transform(files)
-    with patch("vggzoo.data.drafts.is_faithful", lambda *_: True):
+    with patch("vggzoo.data.images.is_faithful", lambda *_: True):
         unchecked = default.transform(files)
     return [f"{in_full} of {len(files)}", *(f"{(rows * exact).sum(axis=1).min():.4f}" for rows in (checked, unchecked))]
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from benchmarks.race import OURS, PLAIN
 from benchmarks.races import Bench
-from vggzoo.registry import DEFAULT_MODEL, load_model
+from vggzoo.models.load import load_model
+from vggzoo.models.registry import DEFAULT_MODEL
 from vggzoo.weights.folder import save_folder
 
 VGGZOO = (sys.executable, "-m", "vggzoo")

@@ -17,9 +17,9 @@ from benchmarks.race import OURS, PLAIN, Race, unit
 from vggzoo.errors import WeightsError
 from vggzoo.evaluation.fusion import Fusion
 from vggzoo.localisation.localiser import Localiser
-from vggzoo.localisation.trained import Trained, output_names
-from vggzoo.registry import load_model
-from vggzoo.weights.folder import save_folder
+from vggzoo.models.load import load_model
+from vggzoo.models.outputs import output_names
+from vggzoo.weights.folder import Trained, save_folder
 
 _TIMM_NAMES = {"A": "vgg11", "D": "vgg16", "E": "vgg19"}
 BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))

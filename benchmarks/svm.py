@@ -14,8 +14,8 @@ import numpy as np
 from sklearn.svm import LinearSVC
 
 from vggzoo import LinearSVM
-from vggzoo.features.fitting import COSTS
-from vggzoo.features.solver import Solver
+from vggzoo.svm.model import COSTS
+from vggzoo.svm.solver import Solver
 
 
 def sweep(run: Path) -> None:

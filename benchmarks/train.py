@@ -29,17 +29,14 @@ from torch.nn.functional import cross_entropy
 from torchvision import transforms
 
 from vggzoo.data.datasets import Sample, find_images
-from vggzoo.data.images import read_image, scaled_size
-from vggzoo.data.reading import Reading
-from vggzoo.training.colours import Colours, measure_colours
+from vggzoo.data.images import Reading, read_image, scaled_size
+from vggzoo.paper import CROP
+from vggzoo.training.init import starting_model
 from vggzoo.training.loader import Batch, default_workers
 from vggzoo.training.loop import Stepper
-from vggzoo.training.pictures import Pictures
+from vggzoo.training.pictures import Colours, Pictures, Survey, measure_colours
 from vggzoo.training.recipe import Recipe, Stage
-from vggzoo.training.session import Listener, Machine, Session, opened
-from vggzoo.training.starts import starting_model
-from vggzoo.training.survey import Survey
-from vggzoo.weights.record import CROP
+from vggzoo.training.session import Machine, Session, Silent, opened
 
 CLASSES = tuple(f"n{number:08}" for number in range(1000))
 Steps = Iterator[object]
@@ -226,7 +223,7 @@ def main() -> None:
     colours = measure_colours(pictures, most=100)
     workers = default_workers(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     machine = Machine(precision="bf16", workers=workers, micro_batch=given.batch)
-    with opened(Recipe("timed", (stage,)), pictures, 0, machine, Listener()) as session:
+    with opened(Recipe("timed", (stage,)), pictures, 0, machine, Silent()) as session:
         device, errors = session.device, require_right(session, stage, colours)
         contenders = our_contenders(session, stage, colours) | timm_contenders(session, stage, colours, given.peer)
         rates: dict[str, list[float]] = {name: [] for name in contenders}

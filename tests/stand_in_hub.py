@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import save_file
 
-from vggzoo.models.names import named_layers
+from vggzoo.models.layers import named_layers
 
 TOKEN = "stand-in-token"
 LICENCES = ("apache-2.0", "bsd-3-clause", "cc-by-4.0", "mit", "other", "unknown")

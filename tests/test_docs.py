@@ -11,7 +11,7 @@ from sklearn.datasets import load_sample_image
 
 from tests.examples import ROOT, examples
 from tests.stand_in_hub import StandInHub
-from vggzoo.registry import zoo
+from vggzoo.models.registry import zoo
 
 PAGES = [str(page.relative_to(ROOT)) for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 

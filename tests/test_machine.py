@@ -18,10 +18,10 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from tests import plain
 from vggzoo import compiling
 from vggzoo.devices import choose_device, full_fp32
-from vggzoo.engine.building import build_engine
+from vggzoo.engine.build import build_engine
 from vggzoo.errors import SettingError
-from vggzoo.features.solver import Solver
-from vggzoo.machine import thread_count
+from vggzoo.parallel import thread_count
+from vggzoo.svm.solver import Solver
 from vggzoo.training.loader import default_workers
 
 FAULTS = {
@@ -170,8 +170,8 @@ def with_bf16():
     features.update(avx512f=True, avx512bf16=True)
     return features
 binding.get_host_cpu_features = with_bf16
-from vggzoo.engine.cpu.vectors import HAS_AVX512, HAS_BF16
-print(HAS_AVX512, HAS_BF16)
+from vggzoo.engine.cpu.isa import PORTABLE, this_processor
+print(this_processor() != PORTABLE, "bf16" in this_processor().formats)
 """
     variables = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_CPU")}
     said = subprocess.check_output([sys.executable, "-c", script], env=variables | {"NUMBA_ENABLE_AVX": "0"}, text=True)
@@ -182,6 +182,6 @@ def test_a_file_that_ends_too_early_is_not_taken_for_the_users_abort(vggzoo_cli,
     def cut_short(*_):
         raise EOFError("Ran out of input")
 
-    monkeypatch.setattr("vggzoo.weights.loading.folder_of", cut_short)
+    monkeypatch.setattr("vggzoo.models.load.resolve", cut_short)
     with pytest.raises(RuntimeError, match=r"ended too early.*Ran out of input"):
         vggzoo_cli("weights", "push", "model", "me/net")

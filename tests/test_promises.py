@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 import vggzoo
 from vggzoo.data.images import read_image
 from vggzoo.localisation.localiser import Localiser
-from vggzoo.training.recipe_file import read_recipe
+from vggzoo.training.recipe import read_recipe
 
 RELEASED = Path(__file__).parent / "released"
 ANSWERS = json.loads((RELEASED / "answers.json").read_bytes())
@@ -138,7 +138,8 @@ def test_timm_knows_the_documented_models():
 @pytest.mark.parametrize("command", ANSWERS["flags"])
 def test_a_command_accepts_its_released_flags(command, vggzoo_cli):
     # All flags are parsed before --help takes effect, and their values are checked only after it.
-    for flag in ANSWERS["flags"][command]:
+    removed = {"--seed="} if command in ("predict", "evaluate", "localise") else set()  # as the changelog says
+    for flag in set(ANSWERS["flags"][command]) - removed:
         outcome = vggzoo_cli(*command.split(), "--help", flag.replace("=", "=value"))
         assert outcome.status == 0, outcome.err
     assert vggzoo_cli(*command.split(), "--help", "--no-such-flag").status == 2
@@ -223,6 +224,14 @@ def test_a_stopped_run_ends_as_the_unbroken_one_did(project, run, two_threads):
     # Its 12-bit pictures were read from 0 to 65535 to the last step, so the model has to read them that way.
     command = "predict new --model runs/stopped --json"
     assert_holds(json_lines(run(command).out), ANSWERS["unbroken"])
+
+
+def test_a_run_resumes_after_recipes_have_gained_keys(project, run):
+    description = json.loads((file := project / "runs/stopped/run.json").read_bytes())
+    for stage in description["recipe"]["stages"]:
+        del stage["drop_at"], stage["label_smoothing"]
+    file.write_text(json.dumps(description))
+    assert "Resuming at step 12." in run("train chain.toml photos --out runs/stopped --workers 1").err
 
 
 def test_a_finished_run_is_known_as_finished(project, run):

@@ -18,8 +18,9 @@ import vggzoo_recipes
 from narrow_nets import seeded
 from safetensors.torch import save_file
 
-from vggzoo import RecipeFile, Spec, Weights, registry
+from vggzoo import RecipeFile, Spec, Weights
 from vggzoo.models.factory import build
+from vggzoo.models.registry import GROUP, zoo
 from vggzoo.weights.folder import read_config, save_folder, short_side_of
 
 ROOT = Path(__file__).parent.parent
@@ -35,11 +36,11 @@ def zoo_with(monkeypatch):
             monkeypatch.setitem(sys.modules, name, ModuleType(name))
             if offers is not None:
                 sys.modules[name].ZOO = offers
-        points = [EntryPoint(name, f"{name}:ZOO", registry.GROUP) for name in plugins]
-        monkeypatch.setattr(registry, "entry_points", lambda group: points)
+        points = [EntryPoint(name, f"{name}:ZOO", GROUP) for name in plugins]
+        monkeypatch.setattr("vggzoo.models.registry.entry_points", lambda group: points)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            return registry.zoo.__wrapped__(), [str(warning.message) for warning in caught]
+            return zoo.__wrapped__(), [str(warning.message) for warning in caught]
 
     return load
 
@@ -53,7 +54,7 @@ def test_a_plugin_adds_nets_weights_and_recipes_without_changing_a_default(zoo_w
 
 def test_every_built_in_recipe_is_offered():
     files = set(Path(vggzoo_recipes.__file__).parent.glob("*.toml"))
-    assert files and files == {recipe.path for recipe in registry.zoo().recipes.values()}
+    assert files and files == {recipe.path for recipe in zoo().recipes.values()}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_a_plugins_weights_bring_their_classes_preprocessing_and_pooling(tmp_pat
     facts = {"mean": (0, 0, 0), "short_side": 384, "ceil_pooling": True, "class_names": ["a", "b"]}
     weights = Weights("vgg_narrow_a", "mine", file, "Me", "mit", **facts)
     config = timm.get_pretrained_cfg("vgg_narrow_a").to_dict() | weights.timm_config() | {"tag": "mine"}
-    model = build(registry.zoo().nets["vgg_narrow_a"], [weights], True, pretrained_cfg=config).eval()
+    model = build(zoo().nets["vgg_narrow_a"], [weights], True, pretrained_cfg=config).eval()
     x = torch.linspace(-1, 1, 3 * 45 * 45).view(1, 3, 45, 45)
     assert torch.equal(model(x), trained(x))
     assert (short_side_of(model), model.pretrained_cfg["mean"]) == (384, (0, 0, 0))
@@ -125,7 +126,7 @@ def test_importing_vggzoo_imports_nothing_else():
     [
         "import timm; assert not timm.is_model('vgg_e_repro'); import vggzoo_plugins.vgg",
         "import vggzoo, importlib.util; importlib.util.find_spec('timm'); import eager",
-        "from vggzoo.registry import zoo; zoo(); from vggzoo import Layers",
+        "from vggzoo.models.registry import zoo; zoo(); from vggzoo import Layers",
     ],
     ids=["timm first", "a plugin that imports timm first", "the registry first"],
 )

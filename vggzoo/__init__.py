@@ -7,26 +7,28 @@ from vggzoo.autoload import register_with_timm
 
 TYPE_CHECKING = False  # type checkers know this name; importing `typing` for it would cost milliseconds
 if TYPE_CHECKING:
-    from vggzoo.engine.accelerated import accelerate as accelerate
+    from vggzoo.engine.accelerate import accelerate as accelerate
     from vggzoo.errors import VggzooError as VggzooError
     from vggzoo.features.estimator import LinearSVM as LinearSVM
     from vggzoo.features.estimator import load_classifier as load_classifier
     from vggzoo.features.extractor import Extractor as Extractor
     from vggzoo.models.layers import Layers as Layers
+    from vggzoo.models.spec import RecipeFile as RecipeFile
     from vggzoo.models.spec import Spec as Spec
-    from vggzoo.registry import RecipeFile as RecipeFile
-    from vggzoo.weights.record import Weights as Weights
+    from vggzoo.models.spec import Weights as Weights
+    from vggzoo.runs.results import open_run as open_run
 
 _HOMES = {
     "Extractor": "vggzoo.features.extractor",
     "LinearSVM": "vggzoo.features.estimator",
-    "accelerate": "vggzoo.engine.accelerated",
+    "accelerate": "vggzoo.engine.accelerate",
     "load_classifier": "vggzoo.features.estimator",
+    "open_run": "vggzoo.runs.results",
     "Layers": "vggzoo.models.layers",
-    "RecipeFile": "vggzoo.registry",
+    "RecipeFile": "vggzoo.models.spec",
     "Spec": "vggzoo.models.spec",
     "VggzooError": "vggzoo.errors",
-    "Weights": "vggzoo.weights.record",
+    "Weights": "vggzoo.models.spec",
 }
 __all__ = list(_HOMES)
 

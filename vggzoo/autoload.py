@@ -21,7 +21,7 @@ def register_with_timm() -> None:
 
 def _register() -> None:
     try:
-        from vggzoo.registry import register
+        from vggzoo.models.registry import register
 
         register()
     except Exception as error:  # timm must import for those who never asked for us

@@ -1,12 +1,15 @@
 """Writing into a run's folder so that a kill, a full disk or a second process loses nothing."""
 
+import filecmp
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_dir
 
 from vggzoo.errors import RunError
 
@@ -21,14 +24,14 @@ def replacing(path: Path) -> Iterator[Path]:
     folder behind, the next `replacing` of `path` removes it, and so does the next `exclusive`.
     """
     scratch = path.with_name(f".{path.name}{_SCRATCH}")
-    draft = scratch / path.name
+    temporary = scratch / path.name
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         scratch.mkdir(exist_ok=True)
-        yield draft
-        with draft.open("r+b") as file:
+        yield temporary
+        with temporary.open("r+b") as file:
             os.fsync(file)
-        draft.replace(path)
+        temporary.replace(path)
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror or error}. What was there is unchanged.") from error
     finally:
@@ -36,8 +39,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextmanager
@@ -57,3 +60,18 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def cache_folder() -> Path | None:
+    """Where things that can be made again are kept: VGGZOO_CACHE, unless that is "off", or else the usual place."""
+    folder = os.environ.get("VGGZOO_CACHE") or user_cache_dir("vggzoo", appauthor=False)
+    return None if folder == "off" else Path(os.path.expanduser(folder))  # noqa: PTH111 (pathlib raises without a home)
+
+
+def write_lines(path: Path, records: Iterable[object], dependents: Iterable[Path] = ()) -> None:
+    """A JSON object a line. If that changes the file, its `dependents` are removed first."""
+    with replacing(path) as temporary:
+        with temporary.open("w", encoding="ascii") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+        for dependent in () if path.exists() and filecmp.cmp(temporary, path, shallow=False) else dependents:
+            dependent.unlink(missing_ok=True)

@@ -5,6 +5,8 @@ import numpy as np
 WITHOUT_LEAKS = "_without_leaks"
 """Ends the name of a score that leaves out the pictures with a copy, or their group, in training."""
 
+_Z = 1.959964  # a normal variable lies within this many deviations of its mean 95 times in 100
+
 
 def recall_by_class(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """NaN for a class that does not occur in `truth`."""
@@ -27,3 +29,29 @@ def average_precision(positive: np.ndarray, scores: np.ndarray, eleven_points: b
         hits_needed = -(-np.arange(11) * len(at_hits) // 10)
         return float(at_hits[np.maximum(hits_needed, 1) - 1].mean())
     return float(at_hits.mean())
+
+
+def ranks_of(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """How many classes come before the true one in each row. Of equals the first comes first, as in `predict`."""
+    own = np.take_along_axis(probabilities, truth[:, None], axis=1)
+    earlier = np.arange(probabilities.shape[1]) < truth[:, None]
+    return ((probabilities > own) | ((probabilities == own) & earlier)).sum(axis=1)
+
+
+def error_rates(wrong: dict[str, np.ndarray]) -> dict[str, dict[str, object]]:
+    """From whether each answer is wrong by each measure, the `metrics` and `intervals` of `results.json`."""
+    return {
+        "metrics": {name: float(np.mean(misses)) for name, misses in wrong.items()},
+        "intervals": {name: interval(int(np.sum(misses)), len(misses)) for name, misses in wrong.items()},
+    }
+
+
+def interval(count: int, total: int) -> list[float]:
+    """Wilson's 95% interval for a share, which stays sound for few pictures and for shares near 0."""
+    middle, reach = count + _Z**2 / 2, _Z * (count * (total - count) / total + _Z**2 / 4) ** 0.5
+    return [max(0.0, (middle - reach) / (total + _Z**2)), min(1.0, (middle + reach) / (total + _Z**2))]
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)

@@ -10,16 +10,16 @@ import pytest
 
 import vggzoo
 from tests.pictures import lines, results, tinted
-from vggzoo.engine.net import Net
+from vggzoo.engine.engine import Engine
 
 
 def before_reading(monkeypatch, file, action):
-    def read(net, source, *others, read=Net.read):
+    def read(net, source, *others, read=Engine.read):
         if source == file:
             action()
         return read(net, source, *others)
 
-    monkeypatch.setattr(Net, "read", read)
+    monkeypatch.setattr(Engine, "read", read)
 
 
 @pytest.mark.parametrize("swapped_back", [False, True])

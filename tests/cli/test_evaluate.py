@@ -8,7 +8,7 @@ from timm.data import ImageNetInfo
 
 from tests.data.pictures import exif
 from tests.evaluation import plainly
-from vggzoo.evaluation.views import View
+from vggzoo.evaluation.fusion import View
 
 QUICK = ("--precision", "fp32", "--device", "cpu")
 
@@ -136,7 +136,7 @@ def test_a_picture_that_one_view_cannot_read_is_left_out_of_all(vggzoo_cli, pets
     command = ("evaluate", "pets", "--model", "one", "--scales", "64,96", "--out", "out", *QUICK)
     vggzoo_cli(*command)
     before = results(tmp_path / "out")["metrics"], (tmp_path / "out/index.jsonl").read_text()
-    monkeypatch.setattr("vggzoo.data.limits.MAX_RESCALED_PIXELS", 41_000)
+    monkeypatch.setattr("vggzoo.data.header.MAX_RESCALED_PIXELS", 41_000)
     plainly.picture(tmp_path / "pets/bee/<b>long.png", 20, 100)
     assert "Skipped bee/<b>long.png" in vggzoo_cli(*command).err
     assert (results(tmp_path / "out")["metrics"], (tmp_path / "out/index.jsonl").read_text()) == before
@@ -158,7 +158,7 @@ def test_a_stopped_run_leaves_results_only_if_their_views_are_unchanged(vggzoo_c
 
     command = ("evaluate", "pets", "--model", "one", "--out", "run", *QUICK)
     assert vggzoo_cli(*command, "--scales", "224").status == 0
-    monkeypatch.setattr("vggzoo.evaluation.run.Evaluation._score", stop)
+    monkeypatch.setattr("vggzoo.evaluation.run.Evaluation._finish", stop)
     assert vggzoo_cli(*command, "--scales", "224,256").status
     assert computed(tmp_path / "run") == [12]
     plainly.picture(tmp_path / "pets/bee/0.png", seed=99)

@@ -134,14 +134,14 @@ def test_no_change_of_settings_reuses_a_row(extract, photos, out, tmp_path, monk
 
     assert (run(), run()) == (18, 0)
     if change == "decoding":
-        monkeypatch.setattr("vggzoo.engine.net.DECODING_RULES", -1)
+        monkeypatch.setattr("vggzoo.engine.engine.DECODING_RULES", -1)
     assert run(*change if isinstance(change, list) else (), seed=int(change == "weights")) == 18
 
 
 @pytest.mark.parametrize(("precision", "computed"), [("auto", 18), ("fp32", 0)])
 def test_other_rules_for_drafts_spare_runs_that_take_none(extract, photos, out, monkeypatch, precision, computed):
     extract(photos, "--precision", precision)
-    monkeypatch.setattr("vggzoo.engine.net.DRAFT_RULES", -1)
+    monkeypatch.setattr("vggzoo.engine.engine.DRAFT_RULES", -1)
     extract(photos, "--precision", precision)
     assert results(out)["computed"] == computed
 

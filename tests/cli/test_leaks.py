@@ -5,7 +5,7 @@ import pytest
 
 from tests.pictures import THREE, lines, results, tinted
 from tests.splits.copies import altered, caltech_photos, copies_with_random_labels
-from vggzoo.features.solver import Solver
+from vggzoo.svm.solver import Solver
 
 
 @pytest.fixture

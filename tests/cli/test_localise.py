@@ -7,7 +7,7 @@ from PIL import Image
 from tests.data.pictures import exif
 from tests.evaluation import plainly
 from tests.localisation import runs
-from vggzoo.localisation.drawing import ANSWER
+from vggzoo.localisation.run import ANSWER
 
 SIMPLE = ("--run", "run", "--views", "single-crop", "--scales", "224", "--out", "out", "--precision", "fp32")
 

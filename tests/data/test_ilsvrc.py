@@ -1,3 +1,4 @@
+import os
 import shutil
 import tarfile
 
@@ -7,8 +8,8 @@ from PIL import Image
 from scipy.io import savemat
 
 from tests.data.pictures import exif, save, scene, tree, write_xml
-from vggzoo.data import walk
-from vggzoo.data.datasets import NoBoxes, open_dataset
+from vggzoo.boxes import NoBoxes
+from vggzoo.data.datasets import open_dataset
 from vggzoo.errors import DataError
 
 TENCH, FOX = "n01440764", "n02119789"
@@ -73,8 +74,8 @@ def test_any_folder_on_the_way_to_the_pictures_will_do(kaggle, below, monkeypatc
 
 
 def test_only_the_splits_asked_for_are_listed_and_no_box_is_read_unasked(kaggle, monkeypatch):
-    listed, scandir = [], walk.os.scandir
-    monkeypatch.setattr(walk.os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
     assert len(open_dataset(kaggle, splits=["val"]).samples) == 2
     assert listed and not any(path.endswith(FOX) for path in listed)
     (kaggle / "LOC_train_solution.csv").write_text("damaged")

@@ -219,7 +219,7 @@ def test_8_bit_and_unreadable_pictures_have_no_range(tmp_path, monkeypatch):
     cut.write_bytes(cut.read_bytes()[:99])
     assert find_ranges([*paths, cut, tmp_path, tmp_path / "missing.tif", SCENE / 255, None]) == {}
     assert all(difference(read_image(path, ranges=fixed_ranges(0, 9)), SCENE) == 0 for path in paths)
-    monkeypatch.delattr("vggzoo.data.formats.open_regular")
+    monkeypatch.delattr("vggzoo.data.decoding.open_regular")
     assert find_ranges([tmp_path / "a.JPG"]) == {}
 
 

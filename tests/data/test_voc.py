@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tests.data.pictures import STORE, exif, save, tree, write_xml
-from vggzoo.data.datasets import NoBoxes, open_dataset
+from vggzoo.boxes import NoBoxes
+from vggzoo.data.datasets import open_dataset
 from vggzoo.data.images import read_image
 from vggzoo.errors import DataError
 

@@ -1,6 +1,7 @@
 import pickle
 from contextlib import nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from types import MethodType
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 from torchvision.models.vgg import VGG, make_layers
 
 import vggzoo
-from vggzoo.engine import building
+from vggzoo.engine.cpu.isa import PORTABLE
 from vggzoo.errors import DataError, SettingError
 
 
@@ -20,7 +21,7 @@ def device(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no cuda device")
     if request.param == "torch":
-        monkeypatch.setattr(building, "kernel_precision", lambda precision: None)
+        monkeypatch.setattr("vggzoo.engine.build.this_processor", lambda: replace(PORTABLE, formats={}))
     return "cuda" if request.param == "cuda" else "cpu"
 
 

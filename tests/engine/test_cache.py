@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,13 @@ from safetensors.torch import save_file
 import vggzoo
 from tests import plain
 from vggzoo import Weights
-from vggzoo.data.reading import AS_SEEN
-from vggzoo.engine import cache
-from vggzoo.engine.net import Net
+from vggzoo.data.images import AS_SEEN
+from vggzoo.engine import load as cache
+from vggzoo.engine.cpu.isa import this_processor
+from vggzoo.engine.load import load_engine, may_have_gpu
 from vggzoo.errors import SettingError
-from vggzoo.machine import may_have_gpu
-from vggzoo.registry import load_model, zoo
+from vggzoo.models.load import load_model
+from vggzoo.models.registry import zoo
 from vggzoo.weights.folder import save_folder
 
 PICTURE = plain.noise(230, 260)
@@ -37,13 +39,13 @@ def offered(tmp_path, monkeypatch):
         loads.append(name)
         return load_model(name, pretrained_cfg_overlay={"file": str(file)})
 
-    monkeypatch.setattr("vggzoo.engine.cache.load_model", load)
+    monkeypatch.setattr("vggzoo.engine.load.load_model", load)
     return file, loads
 
 
 def relu7(layer=None, name="vgg_narrow_d"):
-    net = Net(str(name), layer, "cpu", "fp32")
-    [[output]] = net.engine.run([PICTURE], lambda view: [view], flip=False, pooled=False)
+    net = load_engine(str(name), layer, "cpu", "fp32")
+    [[output]] = net.run([PICTURE], lambda view: [view], flip=False, pooled=False)
     return output[0], net.record(AS_SEEN)
 
 
@@ -65,7 +67,12 @@ def test_changed_weights_replace_their_entry(offered, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("what", "other"), [("version", lambda _: "0.9"), ("source_checksum", str), ("HAS_BF16", "another processor's")]
+    ("what", "other"),
+    [
+        ("version", lambda _: "0.9"),
+        ("source_checksum", str),
+        ("this_processor", lambda: replace(this_processor(), name="another")),
+    ],
 )
 def test_environments_that_share_a_cache_keep_their_own_entries(offered, monkeypatch, what, other):
     for _ in range(2):
@@ -135,7 +142,7 @@ def test_any_keys_in_a_config_are_kept(tmp_path, loads):
     saved(tmp_path / "model")
     file, described = tmp_path / "model/config.json", {"label_descriptions": {"class": "a room", "array": "a row"}}
     file.write_text(json.dumps(json.loads(file.read_text()) | described))
-    configs = [Net(str(file.parent), None, "cpu", "fp32").config for _ in range(2)]
+    configs = [load_engine(str(file.parent), None, "cpu", "fp32").config for _ in range(2)]
     assert (configs[1]["label_descriptions"], len(loads)) == (described["label_descriptions"], 1)
 
 
@@ -179,8 +186,8 @@ def test_an_install_that_can_write_nowhere_works(tmp_path):
     for blocked in [tmp_path / "home", *(file.with_name("__pycache__") for file in package.rglob("__init__.py"))]:
         blocked.touch()
     script = """
-import numpy, vggzoo.engine.net as net
-[[mean]] = net.Net("model", None, "cpu", "auto").engine.run([[numpy.load("picture.npy")]], list, flip=False)
+import numpy, vggzoo.engine.load as net
+[[mean]] = net.load_engine("model", None, "cpu").run([[numpy.load("picture.npy")]], list, flip=False)
 print(net.__file__, *mean[0])
 """
     homeless = {name: value for name, value in os.environ.items() if not name.endswith(("CACHE", "CACHE_DIR"))}
@@ -191,7 +198,7 @@ print(net.__file__, *mean[0])
     assert not [*tmp_path.rglob("*.nbi"), *tmp_path.rglob("*.vggzoo")]
 
 
-@pytest.mark.skipif(may_have_gpu() or not cache.kernel_precision("auto"), reason="torch does the work here")
+@pytest.mark.skipif(may_have_gpu() or "auto" not in this_processor().formats, reason="torch does the work here")
 @pytest.mark.parametrize("own", [False, True])
 def test_a_warm_start_imports_no_torch(tmp_path, vggzoo_cli, narrow_model, own):
     Image.fromarray(PICTURE).save(tmp_path / "photo.png")

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,12 +14,13 @@ from PIL import Image
 
 from tests import plain
 from vggzoo.data.images import UnreadableImage, read_image
-from vggzoo.engine import building
-from vggzoo.engine.building import build_engine
+from vggzoo.engine.build import backend_for, build_engine
 from vggzoo.engine.cpu import winograd
-from vggzoo.engine.readers import in_processes, in_threads
+from vggzoo.engine.cpu.isa import PORTABLE
+from vggzoo.engine.engine import in_processes, in_threads
+from vggzoo.engine.lower import plan_for
 from vggzoo.errors import SettingError
-from vggzoo.models.names import layers_through
+from vggzoo.models.layers import layers_through
 
 SIZES = [(224, 224), (225, 331), (331, 225), (225, 287), (32, 32), (33, 250), (257, 225), (225, 256), (95, 47)]
 PICTURES = [plain.noise(*size) for size in SIZES]
@@ -31,7 +33,7 @@ def engine_for(request, monkeypatch):
     if not getattr(torch, device).is_available():
         pytest.skip(f"no {device} device")
     if request.param == "strips":
-        monkeypatch.setattr(building, "kernel_precision", lambda precision: None)
+        monkeypatch.setattr("vggzoo.engine.build.this_processor", lambda: replace(PORTABLE, formats={}))
     return lambda model, layer, precision="fp32": build_engine(model, layer, device, precision)
 
 
@@ -61,6 +63,26 @@ def test_it_stops_at_any_layer_and_averages_its_positions(engine_for, layer):
     pictures = PICTURES[:3]
     for picture, (mean,) in zip(pictures, outputs(engine_for(model, layer), pictures, flip=False), strict=True):
         assert relative_error(mean, stack(plain.as_input(model, picture))[0].mean((1, 2)).numpy()) < 1e-4
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize(
+    ("net", "layers"),
+    [
+        ("vgg_narrow_d", ["relu1_2", "conv2_1", "relu3_3", "pool3", "relu5_3", "fc6", "relu7"]),
+        ("vgg_narrow_a_lrn", ["relu1_1", "lrn1_1", "pool2"]),
+        ("vgg_narrow_d_bn", ["conv1_2", "bn2_1", "relu2_2"]),
+    ],
+)
+def test_a_plan_gives_several_layers_in_one_pass(engine_for, net, layers, pooled):
+    model = seeded(net)
+    device = torch.device(engine_for(model, "pool1").device)
+    backend, _ = backend_for(plan_for(model, layers[::-1]), device, "fp32")
+    for picture, maps in zip(PICTURES[:4], backend.run(PICTURES[:4], flip=True, pooled=pooled), strict=True):
+        for name, (_, mirrored) in zip(layers, maps, strict=True):
+            stack = torch.nn.Sequential(*layers_through(model, name).values()).requires_grad_(False)
+            expected = stack(plain.as_input(model, picture[:, ::-1]))[0].permute(1, 2, 0).numpy()
+            assert relative_error(mirrored, expected.mean(axis=(0, 1)) if pooled else expected) < 1e-4
 
 
 def test_maps_that_are_normalised_in_place_outlive_later_batches():
@@ -195,7 +217,7 @@ def test_a_processor_without_avx512_gets_fp32_and_the_same_maps():
     script = """
 from narrow_nets import seeded
 from tests import plain
-from vggzoo.engine.building import build_engine
+from vggzoo.engine.build import build_engine
 model, picture = seeded("vgg_narrow_c"), plain.noise(229, 301)
 engine = build_engine(model, "relu7", "cpu")
 [[maps]] = engine.run([picture], lambda view: [view], flip=False, pooled=False)

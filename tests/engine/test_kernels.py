@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 import torch
 
-from vggzoo.engine.cpu import maps as maps_module
-from vggzoo.engine.cpu import packing, sparse, winograd
-from vggzoo.engine.cpu.maps import Maps, as_float32
-from vggzoo.engine.cpu.packing import as_tensor, kernel_for
-from vggzoo.engine.cpu.vectors import HAS_BF16, LINE
+from vggzoo.engine.cpu import ops, pack, sparse, winograd
+from vggzoo.engine.cpu.isa import BF16, FP32, PORTABLE, as_float32, this_processor
+from vggzoo.engine.cpu.ops import Maps
+from vggzoo.engine.cpu.pack import as_tensor, kernel_for
+from vggzoo.engine.cpu.simd import LINE
 from vggzoo.engine.plan import Convolution
-from vggzoo.engine.streams import ALONE, Team
 from vggzoo.models.vgg import LocalResponseNorm
+from vggzoo.parallel import ALONE, Team
 
-GUARD = 4096
+GUARD, ISA = 4096, this_processor()
 SHAPES = [(3, 3, 6), (3, 5, 6), (64, 1, 2), (64, 3, 6), (64, 5, 6)]  # input channels, filter side, tile span
-NEEDS_BF16 = pytest.mark.skipif(not HAS_BF16, reason="needs bf16")
+NEEDS_BF16 = pytest.mark.skipif("bf16" not in ISA.formats, reason="needs bf16")
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=NEEDS_BF16)]
 
 
@@ -35,18 +35,18 @@ def guards(monkeypatch):
         margins.extend([memory[:start], memory[start + size :]])
         return memory[start : start + size].view(dtype).reshape(shape)
 
-    for module in (maps_module, packing, sparse, winograd):
+    for module in (ops, pack, sparse, winograd):
         monkeypatch.setattr(module, "allocate", allocate)
     yield
     assert margins
     assert all((margin == 0xFF).all() for margin in margins)
 
 
-def check(layer, sizes, dtype, team=ALONE, ceil=False, given_fp32=False, zeros_below=0, span=None):
+def check(layer, sizes, dtype, team=ALONE, ceil=False, given_fp32=False, zeros_below=0, span=None, isa=ISA):
     inputs, bf16 = layer.weight.shape[1], dtype == torch.bfloat16
     source = Maps.empty(np.array(sizes), inputs, np.uint16 if bf16 and inputs > 3 and not given_fp32 else np.float32)
     as_tensor(source.rows).copy_((torch.randn(source.rows.shape) - zeros_below).relu())
-    kernel = kernel_for(layer, bf16, span)
+    kernel = kernel_for(layer, isa, BF16 if bf16 else FP32, span)
     kernel = replace(kernel, ceil=True) if ceil else kernel
     for given, result in zip(source, kernel(source, team), strict=True):
         x = as_tensor(given).double().permute(2, 0, 1)
@@ -98,6 +98,12 @@ def test_skipping_zeros_takes_more_positions_than_fit_the_cache(dtype):
     check(convolution(64, 192, 1, padding=0), [(40, 41), (1, 1)], dtype)
 
 
+def test_the_tile_shapes_belong_to_the_instruction_set():
+    other, sizes = replace(PORTABLE, product_tile=(4, 32), sparse_tile=(5, 32)), [(7, 9), (13, 8)]
+    check(convolution(64, 96, 3, padding=1, relu=True, pool=True), sizes, torch.float32, span=6, isa=other)
+    check(convolution(64, 80, 7, padding=0), sizes, torch.float32, isa=other)
+
+
 @pytest.mark.parametrize("threads", [2, 3, 16])
 @pytest.mark.parametrize("size", [(7, 7), (30, 41)])
 def test_a_team_of_any_size_covers_every_output(threads, size):
@@ -111,5 +117,5 @@ def test_pooling_and_lrn_equal_torchs_at_every_ragged_size(ceil):
     as_tensor(source.rows).copy_(100 * torch.randn(source.rows.shape, generator=torch.Generator().manual_seed(0)))
     for layer in (torch.nn.MaxPool2d(2, ceil_mode=ceil), LocalResponseNorm()):
         expected = [layer(as_tensor(one).permute(2, 0, 1)[None])[0].permute(1, 2, 0) for one in source]
-        for result, one in zip(kernel_for(layer, False)(source, Team(None, 3)), expected, strict=True):
+        for result, one in zip(kernel_for(layer, ISA, FP32)(source, Team(None, 3)), expected, strict=True):
             np.testing.assert_allclose(result, one, rtol=1e-5)

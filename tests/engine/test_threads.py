@@ -10,10 +10,10 @@ from narrow_nets import seeded
 from tests import plain
 from vggzoo import Extractor
 from vggzoo.data.images import UnreadableImage
-from vggzoo.engine.building import build_engine
-from vggzoo.engine.streams import workers
+from vggzoo.engine.build import build_engine
 from vggzoo.errors import SettingError, WeightsError
 from vggzoo.evaluation.fusion import Fusion
+from vggzoo.parallel import workers
 from vggzoo.weights.folder import save_folder
 
 PICTURE = plain.noise(32, 40)

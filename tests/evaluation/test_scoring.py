@@ -3,10 +3,11 @@ import pytest
 from scipy.stats import binomtest
 
 from tests.data.pictures import tree
+from vggzoo.convert.importing import _OXFORD, _TORCHVISION
+from vggzoo.data.datasets import pictures_to_score
 from vggzoo.errors import DataError
-from vggzoo.evaluation import paper
-from vggzoo.evaluation.scoring import interval, pictures_to_score, ranks_of
-from vggzoo.weights import releases
+from vggzoo.metrics import interval, ranks_of
+from vggzoo.paper import departures, nearest_row
 
 
 @pytest.mark.parametrize(("count", "total"), [(0, 1), (0, 100), (25, 100), (7, 7), (13_500, 50_000)])
@@ -57,15 +58,15 @@ def test_without_labels_the_error_says_where_they_come_from(tmp_path, path, fix)
     ],
 )
 def test_the_nearest_row_of_the_paper_is_quoted(nets, views, scales, errors):
-    row = paper.nearest_row(nets, views, scales)
+    row = nearest_row(nets, views, scales)
     assert (row and (row["top1_error"], row["top5_error"])) == errors
 
 
 def test_only_oxfords_release_on_the_whole_set_passes_without_remark():
     def remarks(release, pictures):
         net = {"name": "d", "origin": release[0]}
-        return list(paper.departures(paper.nearest_row(["vgg16"], "dense", [384]), [net], "dense", [384], pictures))
+        return list(departures(nearest_row(["vgg16"], "dense", [384]), [net], "dense", [384], pictures))
 
-    assert remarks(releases._OXFORD, 50_000) == []
-    weights, count = remarks(releases._TORCHVISION, 100)
+    assert remarks(_OXFORD, 50_000) == []
+    weights, count = remarks(_TORCHVISION, 100)
     assert "not the paper's" in weights and "scores 100" in count

@@ -9,7 +9,7 @@ from timm.data import ImageNetInfo
 from tests import plain
 from tests.evaluation import plainly
 from vggzoo.engine.engine import Engine
-from vggzoo.engine.net import Net
+from vggzoo.engine.load import load_engine
 from vggzoo.errors import SettingError, WeightsError
 from vggzoo.evaluation.fusion import Fusion
 from vggzoo.weights.folder import save_folder
@@ -103,7 +103,7 @@ def test_a_head_that_takes_maxima_gives_what_the_module_gives(pooling, tmp_path)
     for _ in ("made", "cached"):
         assert distance(probabilities([name], "dense", [320]), np.mean(expected, axis=0)) < CLOSE
     assert distance(probabilities([name], "single-crop", None), plainly.single_crop(model, IMAGE, 256)) < CLOSE
-    [[relu7]] = Net(name, None, "cpu", "fp32").engine.run([pixels], lambda view: [view], flip=False, pooled=False)
+    [[relu7]] = load_engine(name, None, "cpu", "fp32").run([pixels], lambda view: [view], flip=False, pooled=False)
     assert distance(relu7[0], plain.relu7(model, pixels)) < 10 * CLOSE
 
 

@@ -14,7 +14,7 @@ from tests import plain
 from vggzoo import Extractor
 from vggzoo.data.images import UnreadableImage, read_image
 from vggzoo.errors import DataError, SettingError
-from vggzoo.registry import load_model
+from vggzoo.models.load import load_model
 from vggzoo.weights.folder import save_folder
 
 IMAGES = [Image.fromarray(plain.noise(*size)) for size in [(100, 150), (301, 233), (1, 1)]]

@@ -8,9 +8,8 @@ import vggzoo
 from tests import plain
 from tests.pictures import class_folders, lines, results, tinted
 from tests.splits.copies import caltech_photos, copies_with_random_labels
-from vggzoo.evaluation.paper import _LETTERS
-from vggzoo.features.protocols import PROTOCOLS
 from vggzoo.metrics import average_precision
+from vggzoo.paper import _LETTERS, transfer_result
 
 
 @pytest.fixture
@@ -49,7 +48,7 @@ def test_caltech(run, tmp_path, protocol, folder, trained, tested, paper):
 
 def test_the_papers_figure_follows_the_nets():
     nets = ["vgg_d_repro"], ["vgg_e_repro"], ["vgg19", "vgg16"]
-    assert [PROTOCOLS["caltech101"].paper(names, box=False)["score"] for names in nets] == [0.918, 0.923, 0.927]
+    assert [transfer_result("Caltech-101", names)["score"] for names in nets] == [0.918, 0.923, 0.927]
 
 
 def test_a_model_folder_of_net_d_is_set_beside_ds_figure(run, tmp_path, monkeypatch):

@@ -6,9 +6,10 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import check_estimator
 
 from vggzoo import LinearSVM
-from vggzoo.features.fitting import COSTS, Problem
-from vggzoo.features.newton import solver_for
-from vggzoo.features.solver import Solver
+from vggzoo.svm.cross_validate import Scorer
+from vggzoo.svm.model import COSTS, SVM
+from vggzoo.svm.newton import solver_for
+from vggzoo.svm.solver import Solver
 
 
 def signs(labels):
@@ -78,7 +79,7 @@ def test_unscaled_rows_keep_their_weights_and_their_held_out_part():
     rows, labels = load_wine(return_X_y=True)
     rows, train = rows.astype(np.float32), np.arange(len(rows)) % 3 > 0
     solver = solver_for(rows)
-    solution = Problem(solver, signs(labels), np.arange(len(rows))).fit(train, np.random.default_rng(0))
+    solution = SVM(solver, Scorer(signs(labels)), np.arange(len(rows))).fit(train, np.random.default_rng(0))
     weights = compute_sample_weight("balanced", labels[train])
     best = oracle(solution.c).fit(rows[train], labels[train], sample_weight=weights)
     np.testing.assert_allclose(solution.margins, best.decision_function(rows), atol=0.02)
@@ -101,7 +102,7 @@ def test_held_out_rows_inform_neither_c_nor_the_weights(clusters, width):
     spoilt_rows, spoilt_labels = rows.copy(), np.where(train, labels, 0)
     spoilt_rows[~train] = rows[0]
     one, other = (
-        Problem(Solver(x), signs(y), np.arange(len(x))).fit(train, np.random.default_rng(0))
+        SVM(Solver(x), Scorer(signs(y)), np.arange(len(x))).fit(train, np.random.default_rng(0))
         for x, y in [(rows, labels), (spoilt_rows, spoilt_labels)]
     )
     assert one.c == other.c

@@ -1,8 +1,8 @@
 """Runs of the `localise` recipe that were never trained."""
 
 from tests.evaluation import plainly
-from vggzoo.localisation.trained import Trained, output_names
-from vggzoo.weights.folder import save_folder
+from vggzoo.models.outputs import output_names
+from vggzoo.weights.folder import LocaliserFile, save_folder
 
 CLASSES = ("cat", "dog", "fox")
 
@@ -17,7 +17,7 @@ def made_up(folder, per_class=True, seed=0, answer=None):
     if answer:
         head.bias.data = head.bias.new_tensor(answer)
     save_folder(regressor, folder, origin="Seeded random numbers", licence="mit", class_names=names)
-    Trained("stages/classifier", {name: [0, 0, 1, 1] for name in CLASSES}).save(folder)
+    LocaliserFile("stages/classifier", {name: [0, 0, 1, 1] for name in CLASSES}).save(folder)
     return classifier, regressor
 
 

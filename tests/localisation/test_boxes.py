@@ -4,11 +4,9 @@ import torch
 from torchvision.ops import box_iou
 
 from tests.localisation import runs
-from vggzoo.localisation import boxes
-from vggzoo.localisation.drawing import ANSWER, Mark, drawn
-from vggzoo.localisation.found import Found, Guess
-from vggzoo.localisation.merging import merge
-from vggzoo.localisation.scoring import errors
+from vggzoo.boxes import clipped, decode, encode, in_pixels, mirrored, overlap
+from vggzoo.localisation.localiser import Found, Guess, merge
+from vggzoo.localisation.run import ANSWER, Mark, drawn, errors
 
 
 def scattered(count, seed):
@@ -19,19 +17,19 @@ def scattered(count, seed):
 
 def test_overlap_is_torchvisions():
     one, other = scattered(30, 0), scattered(30, 1) + 20
-    np.testing.assert_allclose(boxes.overlap(one.T, other.T), box_iou(*map(torch.from_numpy, (one, other))).diag())
+    np.testing.assert_allclose(overlap(one.T, other.T), box_iou(*map(torch.from_numpy, (one, other))).diag())
 
 
 def test_outputs_are_centre_and_size():
     corners = np.array([[0, 56, 224, 112], [-100, 0, 500, 1]])
-    assert boxes.encode(corners)[0].tolist() == [0, -0.5, 2, -1]
-    np.testing.assert_allclose(boxes.decode(boxes.encode(corners)), corners, atol=1e-9)
+    assert encode(corners)[0].tolist() == [0, -0.5, 2, -1]
+    np.testing.assert_allclose(decode(encode(corners)), corners, atol=1e-9)
 
 
 def test_a_mirrored_box_covers_the_mirrored_pixels():
     mask = np.zeros((3, 10), bool)
     mask[1:, :4] = True
-    x0, y0, x1, y1 = boxes.mirrored(np.array([0, 1, 4, 3]), 10)
+    x0, y0, x1, y1 = mirrored(np.array([0, 1, 4, 3]), 10)
     assert mask[:, ::-1][y0:y1, x0:x1].sum() == mask.sum() == (x1 - x0) * (y1 - y0)
 
 
@@ -40,7 +38,7 @@ def test_a_mirrored_box_covers_the_mirrored_pixels():
     [((-5, -5, 99, 99), [0, 0, 39, 29]), ((50, 50, 60, 60), [39, 29, 39, 29]), ((-9, 1.6, -2, 4.4), [0, 2, 0, 3])],
 )
 def test_printed_boxes_name_pixels_that_exist(box, pixels):
-    assert boxes.in_pixels(boxes.clipped(np.array(box), (40, 30))) == pixels
+    assert in_pixels(clipped(np.array(box), (40, 30))) == pixels
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -7,7 +7,7 @@ from tests.data.pictures import STORE, exif, save
 from tests.evaluation import plainly
 from tests.localisation import runs
 from vggzoo import Spec
-from vggzoo.data.reading import Reading
+from vggzoo.data.images import Reading
 from vggzoo.errors import SettingError
 from vggzoo.localisation import localiser
 from vggzoo.localisation.localiser import Localiser

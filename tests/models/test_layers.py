@@ -9,7 +9,7 @@ from torchvision.models import vgg11
 
 import vggzoo
 from vggzoo.errors import SettingError
-from vggzoo.models.names import named_layers
+from vggzoo.models.layers import named_layers
 
 X = torch.rand(2, 3, 64, 80, generator=torch.Generator().manual_seed(0))
 

@@ -13,9 +13,9 @@ ROWS = np.random.default_rng(0).random((8, 5), np.float32)
 KEYS = [key_of(index) for index in range(8)]
 
 
-def complete(path, terms="a", finish=True, count=8):
+def complete(path, settings="a", finish=True, count=8):
     """Add the rows that are missing, and say how many those were."""
-    with RowStore(path, 5, terms) as store:
+    with RowStore(path, 5, settings) as store:
         missing = [index for index in range(count) if KEYS[index] not in store]
         for index in missing:
             store.add(KEYS[index], ROWS[index])

@@ -9,9 +9,9 @@ from PIL import Image
 from tests.pictures import tinted
 from tests.splits.copies import ALTERATIONS, altered, caltech_photos
 from vggzoo import LinearSVM
-from vggzoo.data.reading import AS_SEEN
-from vggzoo.features.sample import write_sample
-from vggzoo.runs.contents import contents_of
+from vggzoo.data.files import contents_of
+from vggzoo.data.images import AS_SEEN
+from vggzoo.features.extract import write_digits
 from vggzoo.splits.alignment import SIDE, agreement
 from vggzoo.splits.copies import find_copies, find_copies_among_rows
 
@@ -42,7 +42,7 @@ def test_a_drawing_that_brightening_washed_out_agrees_with_its_crop_and_not_with
 
 
 def test_distinct_photos_of_one_class_and_distinct_digits_are_not_merged(real_data, tmp_path):
-    write_sample(tmp_path)
+    write_digits(tmp_path)
     for files in (real_data.glob("caltech101/*/sunflower/*.jpg"), tmp_path.glob("*/*.png")):
         found = copies_of(sorted(files))
         assert len(set(found)) >= 0.97 * len(found) > 20

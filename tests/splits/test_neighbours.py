@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.distance import pdist
 from sklearn.neighbors import NearestNeighbors
 
-from vggzoo.splits.neighbours import nearest, shortened
+from vggzoo.splits.copies import nearest, shortened
 
 
 def exact(rows, count):

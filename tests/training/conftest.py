@@ -1,7 +1,7 @@
 import pytest
 
 from tests.training.scenes import paint, pictures_in
-from vggzoo.training.colours import measure_colours
+from vggzoo.training.pictures import measure_colours
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from PIL import Image
 
 from vggzoo.data.datasets import open_dataset
 from vggzoo.training.pictures import choose_pictures
-from vggzoo.training.recipe_file import read_recipe
+from vggzoo.training.recipe import read_recipe
 from vggzoo.training.session import Machine
 
 CPU = Machine("cpu", "fp32", workers=1)

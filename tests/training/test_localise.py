@@ -13,19 +13,17 @@ from timm.data import ImageNetInfo
 
 from tests.data.pictures import STORE, exif, save
 from tests.evaluation import plainly
+from vggzoo.boxes import decode
 from vggzoo.data.datasets import Dataset, Sample, open_dataset
+from vggzoo.distributed import Ranks
 from vggzoo.errors import SettingError
-from vggzoo.localisation.boxes import decode
-from vggzoo.training.colours import Colours
 from vggzoo.training.forward import frozen_trunk, net_input
+from vggzoo.training.init import starting_model
 from vggzoo.training.loader import Loader
-from vggzoo.training.pictures import choose_pictures
-from vggzoo.training.ranks import Ranks
-from vggzoo.training.recipe import Stage
-from vggzoo.training.recipe_file import read_recipe
-from vggzoo.training.regression import Regression
+from vggzoo.training.objective import Regression
+from vggzoo.training.pictures import Colours, choose_pictures
+from vggzoo.training.recipe import Stage, read_recipe
 from vggzoo.training.sampling import Sampler
-from vggzoo.training.starts import starting_model
 
 COLOURS = Colours([0.5] * 3, [0.25] * 3, np.zeros((3, 3)).tolist())
 WIDTH, HEIGHT = 300, 120

@@ -8,14 +8,14 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy, linear
 
 from tests.training.scenes import CLASSES, CPU, narrow_a
+from vggzoo.distributed import Ranks
 from vggzoo.errors import SettingError
-from vggzoo.models.names import named_layers
+from vggzoo.models.layers import named_layers
+from vggzoo.training.init import check_models, starting_model
 from vggzoo.training.loader import Loader
-from vggzoo.training.ranks import Ranks
-from vggzoo.training.recipe_file import read_recipe
+from vggzoo.training.recipe import read_recipe
 from vggzoo.training.run import train
 from vggzoo.training.sampling import Sampler
-from vggzoo.training.starts import check_models, starting_model
 from vggzoo.weights.folder import save_folder
 
 STEPS = 20

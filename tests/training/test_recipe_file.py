@@ -1,7 +1,7 @@
 import pytest
 
 from vggzoo.errors import SettingError
-from vggzoo.training.recipe_file import read_recipe
+from vggzoo.training.recipe import read_recipe
 
 
 def test_a_users_file_gives_its_shared_keys_to_each_stage(tmp_path):

@@ -14,12 +14,12 @@ from timm.data import create_transform, resolve_model_data_config
 from tests.training.scenes import CLASSES, CPU, narrow_a, pictures_in, records
 from vggzoo.errors import RunError
 from vggzoo.training.loader import Loader
-from vggzoo.training.recipe_file import read_recipe
+from vggzoo.training.recipe import read_recipe
 from vggzoo.training.run import train
-from vggzoo.training.session import Listener
+from vggzoo.training.session import Silent
 
 
-class Heard(Listener):
+class Heard(Silent):
     def __init__(self):
         self.remarks = []
 
@@ -105,7 +105,7 @@ def test_another_tools_run_json_is_left_alone(pictures, tmp_path):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_dead_worker_ends_the_run_with_a_message(pictures, tmp_path, victim):
-    class Killer(Listener):
+    class Killer(Silent):
         def recorded(self, record):
             if record["step"] == 8:
                 sorted(multiprocessing.active_children(), key=lambda child: child.pid)[victim].kill()

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from vggzoo.training.ranks import Ranks
+from vggzoo.distributed import Ranks
 from vggzoo.training.recipe import Stage
 from vggzoo.training.sampling import Sampler
 

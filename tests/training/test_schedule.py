@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from vggzoo.training.learner import Plateau, set_rate
 from vggzoo.training.recipe import Stage
-from vggzoo.training.schedule import Plateau, set_rate
 
 
 def rates(length, plateau=None, **settings):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from vggzoo.models.names import named_layers
+from vggzoo.models.layers import named_layers
 
 BGR_MEAN = torch.tensor([103.939, 116.779, 123.68]).view(3, 1, 1)
 

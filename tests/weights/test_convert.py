@@ -10,8 +10,8 @@ from sklearn.datasets import load_sample_image
 from torchvision.transforms.functional import normalize, resize, to_tensor
 
 from tests.weights.layouts import caffe_layers, keras_layers, run_caffe, run_keras, write_caffe, write_keras
-from vggzoo.registry import load_model
-from vggzoo.weights import releases
+from vggzoo.convert.importing import _OXFORD, _RELEASES, _torchvision_sums
+from vggzoo.models.load import load_model
 from vggzoo.weights.folder import read_config, save_folder, short_side_of
 
 CAFFE = pytest.param("net.caffemodel", caffe_layers, write_caffe, run_caffe, id="caffe")
@@ -111,10 +111,10 @@ def test_only_a_checksum_earns_oxfords_name_and_licence(imported, monkeypatch):
     assert hashlib.sha256(file.read_bytes()).hexdigest()[:16] in config["description"]
     config = imported(file, "--overwrite", "--origin", "My thesis", "--licence", "mit").pretrained_cfg
     assert (config["description"], config["license"]) == ("My thesis", "mit")
-    monkeypatch.setitem(releases._RELEASES, hashlib.md5(file.read_bytes()).hexdigest(), releases._OXFORD)
+    monkeypatch.setitem(_RELEASES, hashlib.md5(file.read_bytes()).hexdigest(), _OXFORD)
     config = imported(file, "--overwrite").pretrained_cfg
     assert config["license"] == "cc-by-4.0" and "Oxford's release" in config["description"]
-    assert "397923af" in releases._torchvision_sums()
+    assert "397923af" in _torchvision_sums()
 
 
 class Intruder:
@@ -169,6 +169,6 @@ def test_a_model_in_the_way_is_kept(imported, narrow_model):
 
 def test_a_missing_extra_is_named(imported, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
-    monkeypatch.delitem(sys.modules, "vggzoo.weights.keras", raising=False)
+    monkeypatch.delitem(sys.modules, "vggzoo.convert.keras", raising=False)
     Path("net.h5").touch()
     assert "vggzoo[convert]" in imported("net.h5", status=2)

@@ -7,8 +7,8 @@ from sklearn.datasets import load_sample_images
 from torch.nn import functional
 from torchvision.transforms.functional import normalize, resize, to_tensor
 
-from vggzoo.models.names import named_layers
-from vggzoo.registry import load_model
+from vggzoo.models.layers import named_layers
+from vggzoo.models.load import load_model
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from narrow_nets import seeded
 from safetensors import SafetensorError
 
 from vggzoo.errors import RunError, SettingError, WeightsError
-from vggzoo.registry import load_model
+from vggzoo.models.load import load_model
+from vggzoo.paper import crop_share
 from vggzoo.weights import tensors
 from vggzoo.weights.folder import read_config, save_folder, short_side_of
-from vggzoo.weights.record import crop_share
 
 X = torch.randn(1, 3, 229, 240, generator=torch.Generator().manual_seed(0))
 WHOSE = {"origin": "Mine", "licence": "mit"}

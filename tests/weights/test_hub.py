@@ -13,7 +13,7 @@ from narrow_nets import seeded
 from safetensors.torch import load_file, save_file
 
 from vggzoo.errors import WeightsError
-from vggzoo.registry import load_model
+from vggzoo.models.load import load_model
 from vggzoo.weights.folder import save_folder
 
 X = torch.linspace(-2, 2, 3 * 70 * 90).view(1, 3, 70, 90)

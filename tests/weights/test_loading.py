@@ -11,7 +11,7 @@ from narrow_nets import seeded
 from safetensors.torch import load_file, save_file
 
 from vggzoo.errors import VggzooError
-from vggzoo.registry import load_model
+from vggzoo.models.load import load_model
 from vggzoo.weights.folder import save_folder
 
 

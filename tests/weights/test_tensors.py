@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 
 from vggzoo.errors import RunError, WeightsError
 from vggzoo.files import exclusive
-from vggzoo.registry import load_model
-from vggzoo.training.recipe_file import read_recipe
+from vggzoo.models.load import load_model
+from vggzoo.training.recipe import read_recipe
 from vggzoo.training.store import RunFolder
 from vggzoo.weights.folder import save_folder
 

@@ -1,18 +1,18 @@
 """`vggzoo extract`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-from vggzoo.cli import options
-from vggzoo.cli.options import Device, Models, Out, Precision, Scales, Seed, Strict, command_line, parse_scales
+from vggzoo.cli.options import Flags, Models, Out, Scales, Seed, parse_scales, with_flags
 from vggzoo.cli.terminal import counting, note, say
 from vggzoo.errors import SettingError
 
 
+@with_flags()
 def extract(
-    context: Context,
+    flags: Flags,
     data: Annotated[
         Path | None,
         Argument(help="A folder of class folders, a flat folder, a CSV list or a benchmark. Without it, a sample."),
@@ -30,24 +30,16 @@ def extract(
     protocol: Annotated[
         str | None, Option(help="One of the paper's: caltech101, caltech256, voc2007, voc2012 or voc2012-action.")
     ] = None,
-    strict: Strict = False,
-    overwrite: options.Overwrite = False,
-    images_folder: options.ImagesFolder = None,
-    path_column: options.PathColumn = None,
-    label_column: options.LabelColumn = None,
-    split_column: options.SplitColumn = None,
-    group_column: options.GroupColumn = None,
-    pixel_range: options.PixelRange = None,
-    device: Device = "auto",
-    precision: Precision = "auto",
     seed: Seed = 0,
 ) -> None:
     """Compute descriptors of pictures and, with --svm, a score and a classifier."""
     from vggzoo.features.descriptor import Settings
-    from vggzoo.features.extraction import Extraction
+    from vggzoo.features.extract import Extraction
     from vggzoo.features.protocols import protocol_named
-    from vggzoo.registry import DEFAULT_MODEL
-    from vggzoo.runs.folder import default_folder
+    from vggzoo.models.registry import DEFAULT_MODEL
+    from vggzoo.reports.extraction import headline, write_report
+    from vggzoo.runs.job import default_folder
+    from vggzoo.runs.results import ExtractionResults
 
     paper = protocol_named(protocol) if protocol else None
     if paper and not data:
@@ -56,45 +48,13 @@ def extract(
     box = bool(paper and paper.box) if box is None else box
     settings = Settings(tuple(model or [DEFAULT_MODEL]), layer, parse_scales(scales), combine, flip, box)
     folder = out or default_folder(
-        data or Path("digits"), [settings, protocol, precision, seed, data is None, *options.reading_flags(context)]
+        data or Path("digits"), [settings, protocol, flags.precision, seed, data is None, *flags.reading]
     )
-    job = Extraction(
-        data or _sample(folder, overwrite),
-        folder,
-        settings,
-        paper,
-        svm,
-        strict,
-        seed,
-        device,
-        precision,
-        command_line(context),
-        options.parse_range(pixel_range),
-        options.list_options(context),
-        overwrite,
-    )
+
+    def present(results: ExtractionResults) -> None:
+        write_report(folder, results)
+        files = "classifier.safetensors, " * bool(results.metrics) + "features.npy and report.html"
+        say(*headline(results), *results.remarks, f"Wrote {folder}: {files}.")
+
     with counting("Describing") as progress:
-        job.run(progress, note, lambda results: _present(folder, results))
-
-
-def _sample(folder: Path, overwrite: bool) -> Path:
-    from vggzoo.engine.ranks import is_leader
-    from vggzoo.features.sample import ABOUT, write_sample
-    from vggzoo.runs.folder import claimed
-
-    if is_leader():
-        if (folder / "features.npy").exists() and not (folder / "digits").exists() and not overwrite:
-            raise SettingError(f"{folder} holds a run on other pictures, which the sample would replace. Give DATA.")
-        note(f"No DATA was given, so this uses a built-in sample: {ABOUT}.")
-        with claimed(folder, "extract"):
-            write_sample(folder / "digits")
-    return folder / "digits"
-
-
-def _present(folder: Path, results: dict[str, Any]) -> None:
-    from vggzoo.reports.extraction import headline, write_report
-
-    write_report(folder / "report.html", results)
-    for line in (*headline(results), *results["remarks"]):
-        say(line)
-    say(f"Wrote {folder}: {'classifier.safetensors, ' * bool(results['metrics'])}features.npy and report.html.")
+        Extraction(data, folder, settings, paper, svm, seed, **flags.for_job()).run(progress, present, note)

@@ -11,11 +11,10 @@ from typer.core import TyperGroup
 from vggzoo.cli.evaluate import evaluate
 from vggzoo.cli.extract import extract
 from vggzoo.cli.localise import localise
-from vggzoo.cli.models import models
 from vggzoo.cli.predict import predict
 from vggzoo.cli.terminal import note, printable
 from vggzoo.cli.train import train
-from vggzoo.cli.weights import weights
+from vggzoo.cli.weights import models, weights
 from vggzoo.errors import VggzooError
 
 

@@ -3,18 +3,17 @@
 import os
 import re
 import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Context, Option
 
 from vggzoo.errors import SettingError
 
-if TYPE_CHECKING:
-    from vggzoo.data.datasets import ListOptions
-
-Device = Annotated[str, Option(help="cpu, cuda, cuda:1 or mps; auto takes the best present.")]
-Precision = Annotated[str, Option(metavar="auto|fp32|bf16", help="auto is bf16 where the device has it.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides every random choice.")]
 Models = Annotated[
     list[str] | None,
@@ -22,20 +21,84 @@ Models = Annotated[
 ]
 Out = Annotated[Path | None, Option(help="The run's folder.  [default: one under runs/, the same for the same job]")]
 Scales = Annotated[str | None, Option(metavar="Q,Q,...", help="The short sides to resize to, such as 256,384.")]
-Strict = Annotated[bool, Option("--strict", help="Stop at a picture that cannot be read, rather than skip it.")]
 Views = Annotated[str | None, Option(help="single-crop, dense, multi-crop or dense+multi-crop.  [default: dense]")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results that --out holds for other DATA.")]
-PixelRange = Annotated[
-    str | None,
-    Option(metavar="BLACK,WHITE", help="For pictures of more than 8 bits, such as 0,4095.  [default: found from them]"),
+SplitName = Annotated[
+    str | None, Option(metavar="train|val|test", help="The pictures to score.  [default: test if labelled, else val]")
 ]
-ImagesFolder = Annotated[Path | None, Option("--images", help="The folder that a list's paths start from.")]
-PathColumn = Annotated[str | None, Option(metavar="NAME", help="A list's column of paths.")]
-LabelColumn = Annotated[str | None, Option(metavar="NAME|none", help="A list's column of labels.")]
-SplitColumn = Annotated[str | None, Option(metavar="NAME|none", help="A list's column that says train, val or test.")]
-GroupColumn = Annotated[str | None, Option(metavar="NAME|none", help="A list's column of groups that no split parts.")]
 
+_READING = "pixel_range", "images_folder", "path_column", "label_column", "split_column", "group_column"
 _ABSOLUTE = re.compile(r"(.*?=|local-dir:)?((?:/|[A-Za-z]:[/\\]).*)", re.DOTALL)  # as an argument, or an option's value
+
+
+def _column(meaning: str, metavar: str = "NAME|none") -> Any:
+    return Option(metavar=metavar, help=f"A list's column {meaning}.")
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Those of every command that reads pictures."""
+
+    context: Context
+    strict: Annotated[bool, Option("--strict", help="Stop at an unreadable picture, rather than skip it.")] = False
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the results in --out for other DATA.")] = False
+    images_folder: Annotated[Path | None, Option("--images", help="The folder that a list's paths start from.")] = None
+    path_column: Annotated[str | None, _column("of paths", "NAME")] = None
+    label_column: Annotated[str | None, _column("of labels")] = None
+    split_column: Annotated[str | None, _column("that says train, val or test")] = None
+    group_column: Annotated[str | None, _column("of groups that no split parts")] = None
+    pixel_range: Annotated[
+        str | None,
+        Option(metavar="BLACK,WHITE", help="For more than 8 bits, such as 0,4095.  [default: found from the pictures]"),
+    ] = None
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1 or mps; auto takes the best present.")] = "auto"
+    precision: Annotated[str, Option(metavar="auto|fp32|bf16", help="auto is bf16 where the device has it.")] = "auto"
+
+    @property
+    def list_options(self) -> Any:
+        from vggzoo.data.columns import ListOptions
+
+        return ListOptions(
+            self.images_folder, self.path_column, self.label_column, self.split_column, self.group_column
+        )
+
+    @property
+    def black_and_white(self) -> tuple[float, float] | None:
+        if self.pixel_range is None:
+            return None
+        try:
+            black, white = map(float, self.pixel_range.replace(",", " ").split())
+        except ValueError:
+            fault = f'--pixel-range takes the values of black and white, such as 0,4095, not "{self.pixel_range}".'
+            raise SettingError(fault) from None
+        return black, white
+
+    @property
+    def reading(self) -> list[object]:
+        """Those given that change what is read from DATA."""
+        return [(name, str(value)) for name in _READING if (value := getattr(self, name)) is not None]
+
+    def for_job(self) -> dict[str, Any]:
+        """The keyword fields of `Job`."""
+        same = {name: getattr(self, name) for name in ("strict", "overwrite", "device", "precision")}
+        command = shlex.join(["vggzoo", *map(_shareable, self.context.obj)])
+        return same | {"command": command, "pixel_range": self.black_and_white, "options": self.list_options}
+
+
+def with_flags(*but: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the shared flags, but for those named, as its parameter `flags`. Typer cannot share any."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        _, *own = signature(command).parameters.values()
+        shared = [flag for flag in signature(Flags).parameters.values() if flag.name not in but]
+
+        @wraps(command, assigned=("__name__", "__doc__"))
+        def run(**given: Any) -> None:
+            command(Flags(**{flag.name: given.pop(flag.name) for flag in shared}), **given)
+
+        vars(run)["__signature__"] = Signature([one.replace(kind=Parameter.KEYWORD_ONLY) for one in (*own, *shared)])
+        return run
+
+    return decorate
 
 
 def parse_scales(text: str | None) -> tuple[int, ...] | None:
@@ -47,40 +110,9 @@ def parse_scales(text: str | None) -> tuple[int, ...] | None:
     return tuple(dict.fromkeys(map(int, scales)))
 
 
-def parse_range(text: str | None) -> tuple[float, float] | None:
-    if text is None:
-        return None
-    try:
-        black, white = map(float, text.replace(",", " ").split())
-    except ValueError:
-        raise SettingError(
-            f'--pixel-range takes the values of black and white, such as 0,4095, not "{text}".'
-        ) from None
-    return black, white
-
-
-def list_options(context: Context) -> "ListOptions":
-    """From those of `images_folder`, `path_column` and the rest that the running command has."""
-    from vggzoo.data.datasets import ListOptions
-
-    given: dict[str, Any] = context.params
-    columns = {name: value for name, value in given.items() if name.endswith("_column")}
-    return ListOptions(given["images_folder"], **columns)
-
-
-def reading_flags(context: Context) -> list[object]:
-    """Those given of the flags that change what is read from DATA."""
-    names = "pixel_range", "images_folder", "path_column", "label_column", "split_column", "group_column"
-    return [(name, str(context.params[name])) for name in names if context.params[name] is not None]
-
-
-def command_line(context: Context) -> str:
-    """The command that is running, quoted for a shell, without the folders above an absolute path."""
-
-    def shareable(argument: str) -> str:
-        if not (found := _ABSOLUTE.fullmatch(argument)):
-            return argument
-        path = Path(found[2])
-        return f"{found[1] or ''}{os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path.name}"
-
-    return shlex.join(["vggzoo", *map(shareable, context.obj)])
+def _shareable(argument: str) -> str:
+    """Without the folders above an absolute path."""
+    if not (found := _ABSOLUTE.fullmatch(argument)):
+        return argument
+    path = Path(found[2])
+    return f"{found[1] or ''}{os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path.name}"

@@ -7,21 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-from vggzoo.cli import options
-from vggzoo.cli.options import Device, Models, Precision, Scales, Seed, Strict, Views, parse_scales
+from vggzoo.cli.options import Flags, Models, Scales, Views, parse_scales, with_flags
 from vggzoo.cli.terminal import counting, note, say, spreadsheet_text
 from vggzoo.errors import DataError, SettingError
 
 if TYPE_CHECKING:
-    from vggzoo.runs.filling import Item
+    from vggzoo.runs.rows import Item
 
 Printer = Callable[[str, list[str], list[float]], None]
 
 
+@with_flags("overwrite", "label_column", "split_column", "group_column")
 def predict(
-    context: Context,
+    flags: Flags,
     images: Annotated[list[Path], Argument(help="Pictures, folders of them, or CSV lists.")],
     run: Annotated[Path | None, Option(help="Use the classifier that `extract --svm` wrote to this folder.")] = None,
     model: Models = None,
@@ -30,13 +30,6 @@ def predict(
     top: Annotated[int, Option(min=1, help="How many classes to give for each picture.")] = 5,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object a line.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a table with a row for each picture and class.")] = False,
-    strict: Strict = False,
-    images_folder: options.ImagesFolder = None,
-    path_column: options.PathColumn = None,
-    pixel_range: options.PixelRange = None,
-    device: Device = "auto",
-    precision: Precision = "auto",
-    seed: Seed = 0,
 ) -> None:
     """Classify pictures. A model's scores are probabilities; a run's are the SVM's margins."""
     if run and (model or views or scales):
@@ -44,24 +37,25 @@ def predict(
     if as_json and as_csv:
         raise SettingError("Give either --json or --csv.")
     from vggzoo.data.datasets import find_images
-    from vggzoo.data.images import UnreadableImage
-    from vggzoo.data.reading import ILSVRC, Reading, are_named_as
+    from vggzoo.data.images import ILSVRC, Reading, UnreadableImage, are_named_as
 
-    listed, ends = options.list_options(context), options.parse_range(pixel_range)
+    listed, ends = flags.list_options, flags.black_and_white
     if run:
         from vggzoo.features.classifier import Classifier
 
         classifier = Classifier.load(run)
         items = classifier.items(images, listed)
-        files, results = list(map(_name, items)), classifier.margins(items, device, precision, ends)
+        files, results = list(map(_name, items)), classifier.margins(items, flags.device, flags.precision, ends)
         classes, score = classifier.classes, "margin"
     else:
         from vggzoo.evaluation.fusion import Fusion
-        from vggzoo.registry import DEFAULT_MODEL
+        from vggzoo.models.registry import DEFAULT_MODEL
 
         files = list(map(str, find_images(images, listed)))
         reading = Reading.of(files, are_named_as(ILSVRC, files), ends)
-        fusion = Fusion(model or [DEFAULT_MODEL], views or "dense", parse_scales(scales), device, precision, reading)
+        fusion = Fusion(
+            model or [DEFAULT_MODEL], views or "dense", parse_scales(scales), flags.device, flags.precision, reading
+        )
         results, classes, score = fusion(files), fusion.classes, "probability"
 
     show = _print_json if as_json else _csv_printer(score) if as_csv else _text_printer(score)
@@ -72,7 +66,7 @@ def predict(
             if not isinstance(result, UnreadableImage):
                 best = (-result).argsort(kind="stable")[:top]
                 show(file, [classes[index] for index in best], result[best].tolist())
-            elif strict or len(files) == 1:
+            elif flags.strict or len(files) == 1:
                 raise result
             else:
                 note(f"Skipped {file}: {result.reason}.")

@@ -21,14 +21,16 @@ def printable(text: object) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
-def say(result: object) -> None:
-    """One line of results."""
-    stdout.print(printable(result))
+def say(*lines: object) -> None:
+    """Lines of results."""
+    for line in lines:
+        stdout.print(printable(line))
 
 
-def note(remark: object) -> None:
-    """One line that is not a result."""
-    stderr.print(printable(remark))
+def note(*lines: object) -> None:
+    """Lines that are not results."""
+    for line in lines:
+        stderr.print(printable(line))
 
 
 class _Pace(ProgressColumn):

@@ -1,17 +1,21 @@
 """`vggzoo train`"""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Exit, Option
 
-from vggzoo.cli import options
-from vggzoo.cli.options import Device, Precision, Seed
-from vggzoo.cli.terminal import note, say
+from vggzoo.cli.options import Flags, Seed, with_flags
+from vggzoo.cli.terminal import note, progress_bar, say
+from vggzoo.errors import RunError, SettingError
 
 
+@with_flags("strict", "overwrite")
 def train(
-    context: Context,
+    flags: Flags,
     recipe: Annotated[
         str, Argument(help="ilsvrc, ilsvrc-glorot, modern, finetune, localise, or the path of a TOML file.")
     ],
@@ -22,14 +26,6 @@ def train(
         list[str] | None, Option("--set", metavar="[STAGE.]KEY=VALUE", help="Change a key, in all stages or in one.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and a measured estimate of its time.")] = False,
-    images_folder: options.ImagesFolder = None,
-    path_column: options.PathColumn = None,
-    label_column: options.LabelColumn = None,
-    split_column: options.SplitColumn = None,
-    group_column: options.GroupColumn = None,
-    pixel_range: options.PixelRange = None,
-    device: Device = "auto",
-    precision: Precision = "auto",
     seed: Seed = 0,
     workers: Annotated[int | None, Option(min=1, max=256, help="Processes that decode, for each rank.")] = None,
     micro_batch: Annotated[int | None, Option(min=1, help="The most pictures in the net at once.")] = None,
@@ -37,50 +33,84 @@ def train(
 ) -> None:
     """Train or fine-tune a net. The same command resumes a run that was stopped."""
     from vggzoo.data.datasets import open_dataset
-    from vggzoo.errors import SettingError
-    from vggzoo.training.recipe_file import read_recipe
+    from vggzoo.training.recipe import read_recipe
 
-    chosen, given_range = read_recipe(recipe, changes or (), model), options.parse_range(pixel_range)
+    chosen, pixel_range = read_recipe(recipe, changes or (), model), flags.black_and_white
     if out is None and not dry_run:
         raise SettingError("Name a folder for the run with --out.")
-    boxes, columns = chosen.objects != "none", options.list_options(context)
-    dataset = open_dataset(data, splits=("train", "val", None), boxes=boxes, options=columns)
+    boxes = chosen.objects != "none"
+    dataset = open_dataset(data, splits=("train", "val", None), boxes=boxes, options=flags.list_options)
 
-    from vggzoo.cli.train_display import Display, describe_data, describe_plan, describe_scores
     from vggzoo.devices import choose_device
-    from vggzoo.training import estimate, run
+    from vggzoo.distributed import joined
+    from vggzoo.reports import training as reports
+    from vggzoo.training import run
     from vggzoo.training.pictures import Pictures, choose_pictures
-    from vggzoo.training.ranks import joined
     from vggzoo.training.session import Machine, Stopped
     from vggzoo.training.store import RunFolder
 
-    machine = Machine(device, precision, workers, micro_batch, 60 * checkpoint_minutes)
+    machine = Machine(flags.device, flags.precision, workers, micro_batch, 60 * checkpoint_minutes)
     folder = RunFolder(out, chosen) if out else None
 
     def choose() -> Pictures:
-        for remark in dataset.remarks:
-            note(remark)
-        return choose_pictures(dataset, seed, chosen.objects, given_range, folder.survey() if folder else None)
+        note(*dataset.remarks)
+        return choose_pictures(dataset, seed, chosen.objects, pixel_range, folder.survey() if folder else None)
 
-    with joined(choose_device(device)) as ranks:
-        pictures, first = ranks.on_first(choose), ranks.rank == 0
-        if dry_run or out is None:
-            begun = folder and folder.check(pictures, seed)
-            finished = [stage.name for stage in chosen.stages if folder and begun and folder.is_finished(stage)]
-            lines = describe_plan(chosen, pictures, estimate.measure_rates(chosen, pictures, machine), finished)
+    with joined(choose_device(flags.device)) as ranks:
+        pictures = ranks.on_first(choose)
+        if dry_run or not folder:
+            finished = folder.finished() if folder and folder.check(pictures, seed) else []
+            lines = list(
+                reports.describe_plan(chosen, pictures, run.measure_rates(chosen, pictures, machine), finished)
+            )
         else:
-            if first:
-                note(describe_data(pictures))
+            ranks.on_first(lambda: note(reports.describe_data(pictures)))
             try:
-                with Display(chosen, pictures, out, seed) as display:
-                    scores = run.train(chosen, pictures, out, seed=seed, machine=machine, listener=display)
-                    if first:
-                        display.write_report()
+                with _Display(partial(reports.write_report, folder, pictures, seed)) as display:
+                    scores = run.train(chosen, pictures, folder.path, seed=seed, machine=machine, listener=display)
+                    ranks.on_first(display.write_report)
             except Stopped as stopped:
-                if first:
+                if not ranks.rank:
                     note(stopped)
                 raise Exit(128 + stopped.number) from None
-            lines = [f"{name}: {describe_scores(own)}" for name, own in scores.items()]
-            lines.append(f"The model is in {out}, and its curves are in {out / 'report.html'}.")
-    for line in lines if first else ():
-        say(line)
+            lines = [f"{name}: {reports.describe_scores(own)}" for name, own in scores.items()]
+            lines.append(f"The model is in {out}, and its curves are in {folder.path / 'report.html'}.")
+    if not ranks.rank:
+        say(*lines)
+
+
+class _Display(AbstractContextManager["_Display"]):
+    """A `Listener`: a bar for the stage in hand, a line for each validation, and a report that keeps up with them."""
+
+    def __init__(self, write_report: Callable[[], None]) -> None:
+        self.write_report, self._bar = write_report, progress_bar()
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._bar.tasks:
+            self._bar.stop()
+            if failure:
+                with suppress(RunError):  # the run's own error matters more
+                    self.write_report()
+
+    def remark(self, text: str) -> None:
+        note(text)
+
+    def began(self, stage: Any, step: int, length: int) -> None:
+        from vggzoo.reports.training import describe_stage
+
+        note(f"Stage {describe_stage(stage, length)}" + (f". Resuming at step {step:,}." if step else "."))
+        self._batch, done = stage.batch, step * stage.batch
+        self._task = self._bar.add_task(stage.name, total=length * stage.batch, completed=done, resumed_at=done)
+        self._bar.start()
+
+    def recorded(self, record: dict[str, Any]) -> None:
+        from vggzoo.reports.training import describe_scores
+
+        self._bar.update(self._task, completed=record["step"] * self._batch)
+        if record["kind"] == "train":
+            self._bar.update(self._task, description=f"{record['stage']}, loss {record['loss']:.3f}")
+        elif record["kind"] == "val":
+            note(f"{record['stage']}, step {record['step']:,} (epoch {record['epoch']:.1f}): {describe_scores(record)}")
+            self.write_report()
+        else:
+            note(f"Skipping {record['path']}: {record['reason']}.")

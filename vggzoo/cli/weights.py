@@ -1,5 +1,8 @@
-"""`vggzoo weights import | export | push`"""
+"""`vggzoo models`, and `vggzoo weights import | export | push`"""
 
+import json
+from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,6 +16,28 @@ weights = Typer(help="Bring weights in from other frameworks, export them, or pu
 Model = Annotated[str, Argument(help="A timm model name, hf-hub:owner/repo, or a model folder.")]
 Origin = Annotated[str | None, Option(help="Who trained the weights, and on what.")]
 Licence = Annotated[str | None, Option(help="Their licence, best as the Hub spells it: cc-by-4.0, mit.")]
+
+
+def models(as_json: Annotated[bool, Option("--json", help="Print one JSON list.")] = False) -> None:
+    """List the nets and their weights, with origin and licence."""
+    from vggzoo.models.registry import BUILT_IN, zoo
+
+    if any(zoo().plugin_of(spec) != BUILT_IN.name for spec in zoo().nets.values()):
+        import_module("timm")  # slow, but only timm can tell whether an outside net's name is free
+    nets = [(spec, zoo().plugin_of(spec), zoo().weights_of(name)) for name, spec in zoo().nets.items()]
+    if as_json:
+        records = [
+            asdict(spec) | {"plugin": plugin, "weights": [{"name": each.name} | asdict(each) for each in offered]}
+            for spec, plugin, offered in nets
+        ]
+        print(json.dumps(records, default=str))
+        return
+    for spec, plugin, offered in nets:
+        say(f"{spec.name:<18} {spec.description}" + ("" if plugin == BUILT_IN.name else f" [plugin {plugin}]"))
+        for weights in offered:
+            say(f"  .{weights.tag:<15} {weights.origin}. Licence: {weights.licence}.")
+        if not offered:
+            say(f"{'':<18} No weights.")
 
 
 @weights.command("import")
@@ -31,12 +56,11 @@ def import_(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is already in the folder.")] = False,
 ) -> None:
     """Turn another framework's file into a folder for --model."""
+    from vggzoo.convert.importing import UNKNOWN, convert
     from vggzoo.files import exclusive
-    from vggzoo.registry import zoo
-    from vggzoo.weights.convert import convert
+    from vggzoo.models.registry import zoo
     from vggzoo.weights.folder import save_folder, short_side_of
     from vggzoo.weights.hub import CONFIG, WEIGHTS
-    from vggzoo.weights.releases import UNKNOWN
 
     if not overwrite and (taken := [name for name in (CONFIG, WEIGHTS) if (out / name).exists()]):
         raise SettingError(f"{out} already holds a {taken[0]}. Choose another --out, or add --overwrite.")
@@ -66,8 +90,8 @@ def export(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is already there.")] = False,
 ) -> None:
     """Write a model as ONNX, with free batch and image size."""
-    from vggzoo.registry import load_model
-    from vggzoo.weights.export import export_onnx
+    from vggzoo.convert.onnx import export_onnx
+    from vggzoo.models.load import load_model
 
     if out.suffix != ".onnx":
         raise SettingError(f"The only format is ONNX, so --out must end in .onnx, unlike {out}.")
@@ -86,12 +110,11 @@ def push(
     licence: Licence = None,
 ) -> None:
     """Upload weights, config and a model card to the Hugging Face Hub. Run `hf auth login` first."""
-    from vggzoo.registry import load_model
+    from vggzoo.convert.push import push
+    from vggzoo.models.load import load_model, resolve
     from vggzoo.weights.folder import read_config
-    from vggzoo.weights.loading import folder_of
-    from vggzoo.weights.push import push
 
-    folder = folder_of(model)
+    folder = resolve(model).fetch_folder()
     notes = read_config(folder).get("vggzoo", {}) if folder else {}
     address = push(load_model(folder or model), repo, notes=notes, origin=origin, licence=licence, public=public)
     say(f"{address}: load it with --model hf-hub:{repo}")

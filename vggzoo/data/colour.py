@@ -1,4 +1,4 @@
-"""From any of Pillow's 8-bit modes to the 8-bit sRGB that a person sees."""
+"""From any of Pillow's 8-bit modes, with an ICC profile or with colour tags (CICP), to the sRGB that a person sees."""
 
 from collections.abc import Mapping
 from functools import lru_cache, reduce
@@ -6,9 +6,8 @@ from io import BytesIO
 from itertools import product
 from typing import Any
 
-from PIL import Image, ImageChops, ImageCms, ImageStat
-
-from vggzoo.data import cicp
+import numpy as np
+from PIL import Image, ImageChops, ImageCms, ImageFilter, ImageStat
 
 _GREY_MODES = ("1", "L", "LA", "La")
 _ROUNDING = 2  # levels by which the many published sRGB profiles differ from one another
@@ -16,6 +15,16 @@ _FAINT = 40  # levels below white, within which a colour is lost on white
 _LEAST_OUTLINE = 0.02  # the share of a faint drawing that must be darker, and solid, for its shape to show
 _SOLID = [255 * (alpha >= 224) for alpha in range(256)]  # a soft edge often takes on the black of the clear pixels
 _SAMPLED_SIDE = 512
+
+_D65 = 0.3127, 0.3290
+_SRGB = (0.64, 0.33), (0.30, 0.60), (0.15, 0.06)
+_P3 = (0.680, 0.320), (0.265, 0.690), (0.150, 0.060)
+_BT_2020 = (0.708, 0.292), (0.170, 0.797), (0.131, 0.046)
+_PRIMARIES = {9: _BT_2020, 11: _P3, 12: _P3}  # the others in use are sRGB's, or close to them
+_LINEAR, _PQ, _HLG = 8, 16, 18  # the other curves in use are shown as sRGB's
+_PAPER_WHITE = 203  # cd/m², from ITU-R BT.2408
+_KNEE = 0.8  # of paper white. Above it, highlights are compressed to fit.
+_KNOTS = 65  # a side of the table: the most that Pillow allows
 
 
 def to_srgb(image: Image.Image, tags: Mapping[Any, Any]) -> Image.Image:
@@ -40,7 +49,7 @@ def _is_lost_on_white(colours: Image.Image, alpha: Image.Image) -> bool:
 
 def _apply_tags(image: Image.Image, tags: Mapping[Any, Any]) -> Image.Image:
     if "cicp" in tags:
-        return cicp.to_srgb(_in_mode(image, "RGB"), *tags["cicp"])
+        return _apply_cicp(_in_mode(image, "RGB"), *tags["cicp"])
     profile = tags.get("icc_profile")
     mode = "L" if image.mode in _GREY_MODES else "CMYK" if image.mode == "CMYK" else "RGB"
     transform = _transform(profile, mode) if profile else None
@@ -65,3 +74,43 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     chart = Image.frombytes(mode, (len(colours) // len(mode), 1), colours)
     change = ImageChops.difference(transform.apply(chart), chart.convert("RGB"))
     return transform if max(change.tobytes()) > _ROUNDING else None
+
+
+def _apply_cicp(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
+    """A file may name its colours by the code points of ITU-T H.273, in place of an ICC profile."""
+    if primaries not in _PRIMARIES and transfer not in (_LINEAR, _PQ, _HLG):
+        return image
+    return image.filter(_table(primaries, transfer))
+
+
+@lru_cache(maxsize=4)
+def _table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
+    signal = np.indices((_KNOTS,) * 3)[::-1].reshape(3, -1) / (_KNOTS - 1)  # red changes fastest
+    to_xyz = _to_xyz(_PRIMARIES.get(primaries, _SRGB))
+    light = np.linalg.solve(_to_xyz(_SRGB), to_xyz) @ _light(signal, transfer, luminance=to_xyz[1])
+    if transfer in (_PQ, _HLG):
+        excess = np.maximum(light - _KNEE, 0)
+        light = np.minimum(light, _KNEE) + excess / (1 + excess / (1 - _KNEE))
+    # The table runs on a little below black and above white, so that colours at the gamut's edge interpolate well.
+    light = light.clip(-0.01, 2)
+    encoded = np.where(light <= 0.0031308, 12.92 * light, 1.055 * np.abs(light) ** (1 / 2.4) - 0.055)
+    return ImageFilter.Color3DLUT(_KNOTS, encoded.T.astype(np.float32).ravel())
+
+
+def _light(signal: np.ndarray, transfer: int, luminance: np.ndarray) -> np.ndarray:
+    """Linear light, in which paper white is 1. PQ and HLG follow ITU-R BT.2100, on a display of 1000 cd/m² for HLG."""
+    if transfer == _PQ:
+        root = signal ** (32 / 2523)
+        return 10000 / _PAPER_WHITE * (np.maximum(128 * root - 107, 0) / (2413 - 2392 * root)) ** (8192 / 1305)
+    if transfer == _HLG:
+        scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+        return 1000 / _PAPER_WHITE * (luminance @ scene) ** 0.2 * scene
+    if transfer == _LINEAR:
+        return signal
+    return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+
+
+def _to_xyz(primaries: tuple[tuple[float, float], ...]) -> np.ndarray:
+    x, y = np.transpose([*primaries, _D65])
+    xyz = np.stack([x, y, 1 - x - y]) / y
+    return xyz[:, :3] * np.linalg.solve(xyz[:, :3], xyz[:, 3])

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import IntEnum
 
-from vggzoo.data.boxes import CORNERS
-from vggzoo.data.labels import labels_in, one_spelling
+from vggzoo.boxes import CORNERS
 from vggzoo.data.samples import SPLIT_NAMES, Split, composed, first_few
-from vggzoo.data.table import Column, Table, plain
+from vggzoo.data.table import Column, Table, labels_in, one_spelling, plain
 from vggzoo.errors import DataError
 
 # Headings are plain: in lower case and without spaces. Those in a tuple are in order of preference.

@@ -2,21 +2,18 @@
 
 import os
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from vggzoo.data.boxes import NoBoxes
+from vggzoo.boxes import NoBoxes
 from vggzoo.data.columns import NO_OPTIONS, ListOptions, is_none
+from vggzoo.data.files import pictures_by_folder
 from vggzoo.data.ilsvrc import read_ilsvrc
-from vggzoo.data.labels import require_one_spelling
-from vggzoo.data.lists import PictureList, read_list
-from vggzoo.data.metadata import no_list, read_folder
-from vggzoo.data.samples import Box, Dataset, Sample, Split
-from vggzoo.data.table import is_table
+from vggzoo.data.lists import PictureList, no_list, read_folder, read_list
+from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split
+from vggzoo.data.table import is_table, require_one_spelling
 from vggzoo.data.voc import read_voc
-from vggzoo.data.walk import pictures_by_folder
-from vggzoo.errors import DataError
-
-__all__ = ["NO_OPTIONS", "Box", "Dataset", "ListOptions", "NoBoxes", "Sample", "Split", "find_images", "open_dataset"]
+from vggzoo.errors import DataError, SettingError
 
 
 def open_dataset(
@@ -92,3 +89,28 @@ def _existing(path: str | os.PathLike[str]) -> Path:
 
 def is_list(path: Path) -> bool:
     return is_table(path.name) and path.is_file()
+
+
+def pictures_to_score(
+    data: Path, split: str | None = None, boxes: bool = False, options: ListOptions = NO_OPTIONS
+) -> Dataset:
+    """The labelled rows of `split` or else of test, of val or of no split, with remarks on what is left out."""
+    if split and split not in SPLIT_NAMES:
+        raise SettingError(f'The split must be train, val or test, not "{split}".')
+    wanted: list[Split | None] = [SPLIT_NAMES[split]] if split else ["test", "val", None]
+    dataset = open_dataset(data, splits=wanted, boxes=boxes, options=options)
+    for name in wanted:
+        rows: tuple[Sample, ...] = dataset.subset(name).samples
+        if kept := tuple(row for row in rows if row.label is not None and (row.box or not boxes)):
+            lacking = len({row.path for row in rows} - {row.path for row in kept})
+            wanting = f"Pictures left out for want of a {'labelled box' if boxes else 'label'}: {lacking:,}."
+            remarks = [*dataset.remarks, *[wanting] * bool(lacking)]
+            if name == "train" or not (name or dataset.subset(name).is_benchmark):
+                remarks.append("These are not from a val or test split. A model that was trained on them is flattered.")
+            return replace(dataset, samples=kept, remarks=tuple(remarks))
+    fix = (
+        "ILSVRC's labels come from Kaggle's LOC_val_solution.csv or the devkit: put one beside the pictures."
+        if dataset.as_stored and dataset.samples
+        else "Give a folder for each class or a CSV list with labels, or choose other pictures with --split."
+    )
+    raise DataError(f"{data} has no labelled pictures {f'in {split}' if split else 'outside train'}. {fix}")

@@ -1,43 +1,46 @@
 """The one picture reader: 8-bit RGB, as a person sees it. Every function is safe to call from several threads."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from threading import Lock
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from vggzoo.data import drafts, formats, limits
-from vggzoo.data.decoding import Decoded, Source, UnreadableImage, opened
-from vggzoo.data.orientation import Orientation
+from vggzoo.data.decoding import Decoded, Picture, Source, UnreadableImage, may_be_deep, opened
+from vggzoo.data.header import MAX_RESCALED_PIXELS, Orientation, check_rescaled
 from vggzoo.data.ranges import FULL, UINT16, UNIT, Extent, Ranges, fixed_ranges, is_unit, range_for, ranges_for, union
 from vggzoo.data.rasters import DEEP_MODES
 from vggzoo.errors import SettingError
-from vggzoo.machine import thread_count
-
-__all__ = [
-    "DECODING_RULES",
-    "Ranges",
-    "Source",
-    "UnreadableImage",
-    "find_ranges",
-    "fixed_ranges",
-    "read_image",
-    "read_scaled",
-    "scaled_size",
-    "size_as_read",
-    "stored_form",
-    "upright_size",
-]
+from vggzoo.parallel import thread_count
 
 DECODING_RULES = 3
 """Caches key on this. Raise it whenever a full decode of the same file would give other pixels."""
 
 _QUEUED = 256
 _FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
+
+DRAFT_RULES = 2
+"""Caches key on this where drafts are allowed. Raise it whenever other pictures would be drafted, or differently."""
+_REDUCTIONS = 8, 4, 2, 1
+
+_MARGIN = 5.5  # a draft keeps this many times the short side asked for
+_LEAST_TEXTURE = 2  # levels between neighbouring pixels, on average
+_COLOUR_EDGE = 32  # levels by which a pixel's channels disagree on how far it is from its surroundings
+_MOST_CLIPPED_EDGES = 0.01
+
+PixelRange = tuple[float, float]
+
+ILSVRC = re.compile(r"(ILSVRC2012_(val|test)_\d{8}|n\d{8}_\d+)\.\w+")
+"""The names of ILSVRC's files."""
+BENCHMARKS = re.compile(rf"{ILSVRC.pattern}|(image_\d{{4}}|\d{{3}}_\d{{4}}|(20\d\d_)?\d{{6}})\.jpg")
+"""Those, and the names of Caltech-101's, Caltech-256's and VOC's."""
 
 
 def read_image(source: Source, *, as_stored: bool = False, ranges: Ranges | None = None) -> Image.Image:
@@ -77,7 +80,7 @@ def find_ranges(sources: Sequence[Source]) -> dict[str, tuple[float, float]]:
 def _may_be_deep(source: Source) -> bool:
     if isinstance(source, Image.Image):
         return source.mode in DEEP_MODES
-    return isinstance(source, str | os.PathLike) and formats.may_be_deep(os.fsdecode(source))
+    return isinstance(source, str | os.PathLike) and may_be_deep(os.fsdecode(source))
 
 
 def upright_size(source: Source) -> tuple[int, int]:
@@ -120,11 +123,11 @@ def read_scaled(
     resampling = _FILTERS[interpolation]
     with opened(source) as picture:
         for side in short_sides:
-            limits.check_rescaled(scaled_size(picture.size, side))
-        reductions = {side: drafts.reduction_for(picture, side) if draft else 1 for side in short_sides}
+            check_rescaled(scaled_size(picture.size, side))
+        reductions = {side: _reduction_for(picture, side) if draft else 1 for side in short_sides}
         decode = partial(picture.decode, as_stored=as_stored, ranges=ranges)
         scaled: dict[int, Image.Image] = {}
-        for reduction in drafts.REDUCTIONS:  # the full decode comes last, and takes what the drafts have left
+        for reduction in _REDUCTIONS:  # the full decode comes last, and takes what the drafts have left
             if sides := [side for side in reductions if side not in scaled and reduction in (reductions[side], 1)]:
                 scaled |= _resized(decode(reduction=reduction), sides, resampling)
         return [np.array(scaled[side]) for side in short_sides]
@@ -134,13 +137,88 @@ def _resized(decoded: Decoded, short_sides: list[int], resampling: Image.Resampl
     """Without the sides at which a draft will not do."""
     image, size, box = decoded
     scaled = {side: image.resize(scaled_size(size, side), resampling, box) for side in short_sides}
-    return {side: one for side, one in scaled.items() if image.size == size or drafts.is_faithful(decoded, one)}
+    return {side: one for side, one in scaled.items() if image.size == size or is_faithful(decoded, one)}
 
 
 def check_scales(short_sides: Sequence[int], interpolation: str) -> None:
     if interpolation not in _FILTERS:
         raise SettingError(f"The interpolation must be one of {', '.join(sorted(_FILTERS))}, not {interpolation!r}.")
-    largest = int(limits.MAX_RESCALED_PIXELS**0.5)
+    largest = int(MAX_RESCALED_PIXELS**0.5)
     for side in short_sides:
         if not 1 <= side <= largest:
             raise SettingError(f"A scale must be a short side from 1 to {largest} pixels, not {side}.")
+
+
+def _reduction_for(picture: Picture, short_side: int) -> int:
+    spare = min(picture.size) / (short_side * _MARGIN) if picture.is_reducible else 1
+    return next((factor for factor in _REDUCTIONS if factor <= spare), 1)
+
+
+def is_faithful(draft: Decoded, scaled: Image.Image) -> bool:
+    """Whether a net will see in `scaled`, which was resized from `draft`, what it would see after a full decode.
+
+    It will not if the picture is so smooth that rounding is most of its texture. Nor will it if many pixels are clipped
+    at edges of vivid colour, as in coloured print: a draft averages them first and clips them afterwards.
+    """
+    samples, means = _planes(draft.image.resize(scaled.size, Image.Resampling.NEAREST, draft.box)), _planes(scaled)
+    clipped = (samples.min(axis=0) == 0) | (samples.max(axis=0) == 255)
+    on_edges = np.ptp(samples - means, axis=0) > _COLOUR_EDGE
+    texture = sum(np.abs(np.diff(means, axis=axis)).sum() for axis in (1, 2)) / (2 * means.size)
+    return bool(texture >= _LEAST_TEXTURE and np.mean(clipped & on_edges) <= _MOST_CLIPPED_EDGES)
+
+
+def _planes(image: Image.Image) -> np.ndarray:
+    return np.stack([np.asarray(channel) for channel in image.split()], dtype=np.int16)
+
+
+def are_named_as(benchmark: re.Pattern[str], sources: Iterable[Source]) -> bool:
+    return all(
+        isinstance(source, str | os.PathLike) and benchmark.fullmatch(os.path.basename(source))  # noqa: PTH119
+        for source in sources
+    )
+
+
+@dataclass(frozen=True)
+class Reading:
+    as_stored: bool = False
+    """Whether to ignore EXIF rotation and colour profiles, as a benchmark's labels and published figures do."""
+    ranges: Ranges = field(default_factory=dict)
+    """The values that are black and white, for each kind of sample that has more than 8 bits."""
+    given: bool = field(default=False, compare=False)
+    """Whether the user gave the range, which then outranks the one that a model was trained on."""
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], as_stored: bool = False, pixel_range: PixelRange | None = None) -> "Reading":
+        """With the ranges that these pictures have between them, unless one is given."""
+        return cls(as_stored, fixed_ranges(*pixel_range) if pixel_range else find_ranges(sources), bool(pixel_range))
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Reading":
+        return cls(record["as_stored"], {kind: (black, white) for kind, (black, white) in record["ranges"].items()})
+
+    def record(self) -> dict[str, Any]:
+        return {"as_stored": self.as_stored, "ranges": {kind: list(ends) for kind, ends in self.ranges.items()}}
+
+    def with_ranges_of(self, training: "Reading") -> "Reading":
+        """For a model or classifier whose training pictures were read in that way."""
+        return self if self.given else replace(self, ranges={**self.ranges, **training.ranges})
+
+    def applied_to(self, sources: Sequence[Source], pixel_range: PixelRange | None = None) -> "Reading":
+        """How a classifier that learnt from pictures read in this way is to read `sources`.
+
+        A benchmark's pictures are upright as they are stored. Anyone else's photo has to be turned to match them.
+        """
+        as_stored = self.as_stored and are_named_as(BENCHMARKS, sources)
+        return Reading.of(sources, as_stored, pixel_range).with_ranges_of(self)
+
+    def image(self, source: Source) -> Image.Image:
+        return read_image(source, as_stored=self.as_stored, ranges=self.ranges)
+
+    def size(self, source: Source) -> tuple[int, int]:
+        return size_as_read(source, self.as_stored)
+
+
+AS_SEEN = Reading()
+"""Upright, in sRGB, and each deep picture with the range that it suggests."""
+UNRECORDED = Reading(ranges={UINT16: FULL})
+"""How pictures were read for a stored classifier, model or training run that does not say."""

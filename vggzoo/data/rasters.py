@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageMode
 
 from vggzoo.data import ranges
-from vggzoo.data.orientation import UPRIGHT, Orientation, orientation_of
+from vggzoo.data.header import UPRIGHT, Orientation, orientation_of
 from vggzoo.data.ranges import Extent, Ranges
 
 DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")

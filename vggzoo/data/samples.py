@@ -2,16 +2,17 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
+from vggzoo.boxes import Box, Truth
 from vggzoo.errors import DataError
 
 Split = Literal["train", "val", "test"]
-Box = tuple[float, float, float, float]
 
 SYNSET = re.compile(r"n\d{8}")
 """WordNet's name for one of ImageNet's classes."""
@@ -131,3 +132,11 @@ class Dataset:
                     f'In {self.root}, no class of {split} is in train: one is "{unseen[0]}". Give both the same '
                     f"classes or, if the labels are not known, put the pictures in {split} itself."
                 )
+
+
+def truths_of(dataset: Dataset) -> dict[str, Truth]:
+    truths: dict[str, Truth] = defaultdict(lambda: defaultdict(list))
+    for sample in dataset.samples:
+        if sample.label is not None and sample.box:
+            truths[sample.path][sample.label].append(sample.box)
+    return dict(truths)

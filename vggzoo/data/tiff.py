@@ -8,9 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL.ExifTags import Base as Tag
 
-from vggzoo.data import limits, rasters
-from vggzoo.data.limits import Refusal
-from vggzoo.data.orientation import from_tag
+from vggzoo.data import rasters
+from vggzoo.data.header import Refusal, check_samples, from_tag
 from vggzoo.data.rasters import Raster
 
 _WHITE_IS_ZERO, _GREY, _RGB, _INKS = 0, 1, 2, 5
@@ -60,7 +59,7 @@ def raster_of(file: BinaryIO) -> Raster | None:
         return None
     if page.dtype.kind == "c":
         raise Refusal("its samples are complex numbers; save their magnitudes")
-    limits.check_samples(math.prod(page.chunks) * page.dtype.itemsize)  # a tile may be larger than the picture
+    check_samples(math.prod(page.chunks) * page.dtype.itemsize)  # a tile may be larger than the picture
     turn = from_tag(page.tags.valueof(Tag.Orientation))
 
     def read() -> np.ndarray:

@@ -1,18 +1,18 @@
-"""Boxes in VOC's XML: in the benchmark's own layout, or in a file beside each picture."""
+"""Boxes in VOC's XML, which ILSVRC and labelling tools took over: in the benchmark's layout, or beside each picture."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
 
-from vggzoo.data.annotations import read_annotation
-from vggzoo.data.boxes import ordered, rescaled, within
-from vggzoo.data.folders import by_folder_names
+from vggzoo.boxes import CORNERS, Box, ordered, parse_box, rescaled, within
+from vggzoo.data.files import pictures_by_folder
+from vggzoo.data.folders import by_folder_names, without_masks
+from vggzoo.data.header import UPRIGHT
 from vggzoo.data.images import UnreadableImage, stored_form
-from vggzoo.data.orientation import UPRIGHT
-from vggzoo.data.roles import without_masks
-from vggzoo.data.samples import SPLIT_NAMES, Box, Dataset, Sample, Split, composed
+from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split, composed
 from vggzoo.data.table import read_text
-from vggzoo.data.walk import pictures_by_folder
 from vggzoo.errors import DataError
 
 _LISTS: dict[str, Split] = {"trainval": "train", **SPLIT_NAMES}  # the later wins
@@ -98,3 +98,37 @@ def _upright(box: Box, drawn_on: tuple[int, int] | None, picture: Path) -> Box:
 def _same_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
     """Whether one could be the other resized, with its sides rounded."""
     return abs(one[0] * other[1] - one[1] * other[0]) <= max(*one, *other)
+
+
+class Thing(NamedTuple):
+    name: str
+    box: Box
+    difficult: bool
+
+
+class Annotation(NamedTuple):
+    size: tuple[int, int] | None
+    """Of the picture that the boxes were drawn on, where the file says."""
+    things: list[Thing]
+
+
+def read_annotation(file: Path, first: int) -> Annotation:
+    """`first` is the number that the source gives to a picture's first pixel."""
+    try:
+        root = ElementTree.parse(file).getroot()
+        width, height = (round(float(_text(root, f"size/{side}") or 0)) for side in ("width", "height"))
+        things = [_thing(element, first) for element in root.findall("object")]
+    except DataError as error:
+        raise DataError(f"{file}: {error}") from None
+    except (OSError, ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
+        raise DataError(f"Cannot read {file}: {error}. Correct the file, or move it out.") from error
+    return Annotation((width, height) if min(width, height) > 0 else None, things)
+
+
+def _thing(element: ElementTree.Element, first: int) -> Thing:
+    box = parse_box([_text(element, f"bndbox/{corner}") for corner in CORNERS], first)
+    return Thing(composed(_text(element, "name")), box, _text(element, "difficult").lower() in ("1", "true"))
+
+
+def _text(element: ElementTree.Element, path: str) -> str:
+    return element.findtext(path, "").strip()

@@ -8,9 +8,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from timm.layers import SelectAdaptivePool2d
 from torch import Tensor, nn
@@ -18,12 +19,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torchvision.models import VGG as TorchvisionVGG
 
-from vggzoo.engine.plan import Convolution, Step, Stretch, fuse, stride
+from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, fuse, stride
 from vggzoo.errors import SettingError
-from vggzoo.models.names import layers_through, named_layers, runs_as
-from vggzoo.models.spec import WINDOW
+from vggzoo.models.layers import input_statistics, layers_through, named_layers, runs_as
 from vggzoo.models.vgg import LocalResponseNorm
+from vggzoo.paper import WINDOW
 
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow turns RGB to grey
 _HARMLESS = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh),
     *(nn.Identity, nn.Dropout, nn.Dropout2d, LocalResponseNorm),
@@ -59,17 +61,28 @@ def lower(model: Any) -> Any:
     return lowered
 
 
-def steps_through(model: Any, layer: str) -> list[Step]:
-    """The vetted steps up to a layer by the paper's name. Those for fc8 give each position's own logits."""
-    layers = layers_through(model, layer)
-    if "fc6" in layers and not has_steps_through(model, layer):
-        raise SettingError(f"The engine cannot run {layer} of this {type(model).__name__}: its fc layers are changed.")
+def plan_for(model: Any, outputs: Sequence[str]) -> Plan:
+    """From RGB in 0–255 to these layers, by the paper's names, in the order they run. fc8 is each position's logits."""
+    layers = max((layers_through(model, name) for name in outputs), key=len)
+    if "fc6" in layers and not has_steps_through(model, last := list(layers)[-1]):
+        raise SettingError(f"The engine cannot run {last} of this {type(model).__name__}: its fc layers are changed.")
     lower(model)
-    steps = fuse(layers)
-    if layer == "fc8" and isinstance(fc8 := steps[-1], Convolution):
-        copies = model.head.global_pool.feat_mult()  # catavgmax: one position is its own mean and its own maximum
-        steps[-1] = replace(fc8, weight=fc8.weight.unflatten(1, (copies, -1)).sum(1))
-    return steps
+    ends = [0, *(at for at, name in enumerate(layers, 1) if name in outputs)]
+    parts = [fuse(dict(islice(layers.items(), start, end))) for start, end in pairwise(ends)]  # none hides an output
+    first, *rest = chain.from_iterable(parts)
+    assert isinstance(first, Convolution)
+    gain, shift = input_scaling(model)
+    if len(gain) == 1:  # a grey net's first convolution takes on the mixing of the colours
+        first = replace(first, weight=first.weight * torch.from_numpy(LUMA)[:, None, None])
+    return Plan(np.resize(gain, 3), np.resize(shift, 3), [first, *rest], [n - 1 for n in accumulate(map(len, parts))])
+
+
+def input_scaling(model: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The gain and the shift that take each channel from 0–255 to the model's input."""
+    mean, std = (np.array(values, np.float32) for values in input_statistics(model))
+    if len(mean) not in (1, 3):
+        raise SettingError(f"This model takes {len(mean)} channels, and pictures are read as RGB or grey.")
+    return 1 / (255 * std), -mean / std
 
 
 def trunk_steps(model: Any) -> list[Step]:

@@ -75,17 +75,20 @@ class Plan:
     shift: np.ndarray
     """With `gain`, by channel: the net's input is pixel × gain + shift."""
     steps: Sequence[Step]
+    outputs: Sequence[int]
+    """The steps whose maps are wanted, in rising order. The last step is one."""
 
-    @property
-    def channels(self) -> int:
-        """Of the last step's output."""
-        return [len(step.bias) for step in self.steps if isinstance(step, Convolution)][-1]
+
+def channels_after(steps: Sequence[Step]) -> int:
+    return [len(step.bias) for step in steps if isinstance(step, Convolution)][-1]
 
 
 def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
     """The steps that compute what `layers` do in eval mode. They share the layers' weights and never change them."""
     steps: list[Step] = []
     for name, layer in layers.items():
+        if isinstance(layer, nn.BatchNorm2d) and not steps:  # the convolution before it is an output
+            steps.append(Convolution(torch.eye(layer.num_features)[..., None, None], torch.zeros(1), padding=0))
         last = steps[-1] if steps and isinstance(steps[-1], Convolution) else None
         if isinstance(layer, nn.Conv2d | nn.Linear):
             step = _convolution(layer)

@@ -1,8 +1,12 @@
 """A trained SVM with all that is needed to use it, and its file."""
 
+# ruff: noqa: PTH111, PTH117 (these are strings, and pathlib raises without a home)
+
 import json
+import os
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,17 +15,19 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from vggzoo.data.datasets import NO_OPTIONS, ListOptions, find_images, is_list, open_dataset
-from vggzoo.data.images import UnreadableImage
-from vggzoo.data.reading import UNRECORDED, PixelRange, Reading
+from vggzoo.data.columns import NO_OPTIONS
+from vggzoo.data.datasets import ListOptions, find_images, is_list, open_dataset
+from vggzoo.data.images import UNRECORDED, PixelRange, Reading, UnreadableImage
 from vggzoo.errors import RunError, WeightsError
 from vggzoo.features.descriptor import Describer, Settings
-from vggzoo.files import replacing
-from vggzoo.runs.filling import Item
-from vggzoo.runs.sharing import find_models, remember_models
+from vggzoo.files import replacing, write_text
+from vggzoo.runs.rows import Item
+from vggzoo.weights.hub import CONFIG
 
 FORMAT = 2
 FILE = "classifier.safetensors"
+
+_MODEL_FOLDERS = ".models.json"
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class Classifier:
                 )
 
     def save(self, folder: Path) -> None:
-        settings = replace(self.settings, models=remember_models(folder, self.settings.models))
+        settings = replace(self.settings, models=_remember_models(folder, self.settings.models))
         about: dict[str, Any] = {
             "format": FORMAT,
             **vars(self),
@@ -82,8 +88,8 @@ class Classifier:
         }
         tensors = {name: np.ascontiguousarray(about.pop(name)) for name in ("weight", "bias")}
         text = json.dumps(about)
-        with replacing(folder / FILE) as draft:
-            draft.write_bytes(save(tensors, {"vggzoo": text, "crc32": _checksum(text, **tensors)}))
+        with replacing(folder / FILE) as temporary:
+            temporary.write_bytes(save(tensors, {"vggzoo": text, "crc32": _checksum(text, **tensors)}))
 
     @classmethod
     def load(cls, run: Path) -> "Classifier":
@@ -103,9 +109,50 @@ class Classifier:
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise RunError(f"{path} is damaged ({error}). Run `vggzoo extract --svm` again.") from error
         reading = Reading.from_record(about["reading"]) if "reading" in about else UNRECORDED
-        settings = Settings(**about["settings"] | {"models": find_models(path.parent, about["settings"]["models"])})
+        settings = Settings(**about["settings"] | {"models": _find_models(path.parent, about["settings"]["models"])})
         return cls(weight, bias, **about | {"settings": settings, "reading": reading})
 
 
 def _checksum(text: str, weight: np.ndarray, bias: np.ndarray) -> str:
     return str(zlib.crc32(text.encode() + weight.astype("<f4").tobytes() + bias.astype("<f4").tobytes()))
+
+
+def _seen_from(folder: Path, path: str) -> str:
+    """The way from `folder` to an absolute `path`. Just its name if that leads through the root or the users' homes."""
+    with suppress(ValueError):  # on another drive
+        common, home = Path(os.path.commonpath([folder.resolve(), path])), Path(os.path.expanduser("~"))
+        if common != common.parent and common not in home.parents:
+            return Path(os.path.relpath(path, folder.resolve())).as_posix()
+    return Path(path).name
+
+
+def _remember_models(run: Path, models: Sequence[str]) -> list[str]:
+    """The models' names for a classifier in `run`. A folder's begins with `./`, and leads there from the run.
+
+    A hidden file keeps where the folders are, for a run that is moved without them.
+    """
+    names = [f"./{_seen_from(run, model)}" if os.path.isabs(model) else model for model in models]
+    if names != list(models):
+        write_text(run / _MODEL_FOLDERS, json.dumps(list(models)))
+    return names
+
+
+def _find_models(run: Path, names: Sequence[str]) -> list[str]:
+    """The reverse. A model's folder may have moved with the run, have stayed behind, or lie in or beside the run."""
+    stayed = list(names)
+    with suppress(OSError, ValueError):
+        stayed = json.loads((run / _MODEL_FOLDERS).read_bytes())
+
+    def find(name: str, then: str) -> str:
+        if not (name.startswith("./") or os.path.isabs(name)):
+            return name
+        own = Path(then).name
+        for folder in (run / name, run / then, run / own, run / ".." / own):
+            if (folder / CONFIG).is_file():
+                return str(folder.resolve())
+        raise WeightsError(
+            f'The classifier in {run} needs the model folder "{own}", which is not at {os.path.normpath(run / name)}. '
+            "Put it there, or in the run's folder."
+        )
+
+    return list(map(find, names, stayed if len(stayed) == len(names) else names))

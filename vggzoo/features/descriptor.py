@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from vggzoo.data.datasets import Box
-from vggzoo.data.images import Source, UnreadableImage
-from vggzoo.data.reading import AS_SEEN, Reading
-from vggzoo.engine.net import Net
-from vggzoo.engine.streams import in_step
+from vggzoo.boxes import Box
+from vggzoo.data.images import AS_SEEN, Reading, Source, UnreadableImage
+from vggzoo.engine.engine import Engine
+from vggzoo.engine.load import load_engine
 from vggzoo.errors import SettingError, WeightsError
-from vggzoo.registry import DEFAULT_MODEL
+from vggzoo.models.registry import DEFAULT_MODEL
+from vggzoo.parallel import in_step
 
 
 @dataclass(frozen=True)
@@ -51,25 +51,25 @@ class Describer:
         settings: Settings,
         device: str = "auto",
         precision: str = "auto",
-        *,
-        usual_scales: Sequence[int] = (256,),
+        usual_scales: Sequence[int] | None = None,
     ) -> None:
         self.settings = settings
-        self.nets = [Net(name, settings.layer, device, precision) for name in settings.models]
+        self.nets = [load_engine(name, settings.layer, device, precision) for name in settings.models]
         scaled = [net for net in self.nets if not net.fixed_size] or self.nets  # else they refuse any scales
-        self._scales = {net: net.scales(settings.scales if net in scaled else None, usual_scales) for net in self.nets}
+        usual = usual_scales or (256,)
+        self._scales = {net: net.scales(settings.scales if net in scaled else None, usual) for net in self.nets}
         self.scales = next((self._scales[net] for net in self.nets if not net.fixed_size), None)
 
     @property
     def width(self) -> int:
         stacked = self.settings.combine == "stack"
-        widths = (net.engine.channels * (len(self._scales[net]) if stacked else 1) for net in self.nets)
+        widths = (net.channels * (len(self._scales[net]) if stacked else 1) for net in self.nets)
         return sum(widths) * (1 + self.settings.box)
 
     def record(self, reading: Reading) -> dict[str, Any]:
         """Everything that a descriptor depends on, apart from the picture."""
         settings = asdict(self.settings) | {"models": [net.title for net in self.nets], "scales": self.scales}
-        if all(net.engine.layer == "relu7" for net in self.nets):
+        if all(net.layer == "relu7" for net in self.nets):
             settings["layer"] = "relu7"
         return {"settings": settings, "weights": [net.record(reading) for net in self.nets]}
 
@@ -77,16 +77,14 @@ class Describer:
         self, items: Sequence[tuple[Source, Box | None]], reading: Reading = AS_SEEN
     ) -> Iterator[np.ndarray | UnreadableImage]:
         """For each picture and box, in order, a unit vector or the reason why there is none."""
-        streams = [
-            net.engine.run(items, partial(self._views, net, reading), flip=self.settings.flip) for net in self.nets
-        ]
+        streams = [net.run(items, partial(self._views, net, reading), flip=self.settings.flip) for net in self.nets]
         for outputs in in_step(streams):
             if errors := [one for one in outputs if isinstance(one, UnreadableImage)]:
                 yield errors[0]
             else:
                 yield _unit(np.concatenate([self._combine(one) for one in outputs if isinstance(one, list)]))
 
-    def _views(self, net: Net, reading: Reading, item: tuple[Source, Box | None]) -> list[np.ndarray]:
+    def _views(self, net: Engine, reading: Reading, item: tuple[Source, Box | None]) -> list[np.ndarray]:
         source, box = item
         parts = [source, _cut_out(source, box, reading) if box else source][: 1 + self.settings.box]
         return [view for part in parts for view in net.read(part, self._scales[net], reading)]

@@ -15,9 +15,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from vggzoo.errors import DataError, SettingError
 from vggzoo.features.classifier import Classifier
 from vggzoo.features.extractor import Extractor
-from vggzoo.features.fitting import COSTS, Problem
-from vggzoo.features.newton import solver_for
 from vggzoo.splits.copies import find_copies_among_rows
+from vggzoo.svm.cross_validate import Scorer
+from vggzoo.svm.model import COSTS, SVM
+from vggzoo.svm.newton import solver_for
 
 
 class LinearSVM(ClassifierMixin, BaseEstimator):
@@ -51,11 +52,11 @@ class LinearSVM(ClassifierMixin, BaseEstimator):
         has = y > 0 if self.multi_label_ else y[:, None] == self.classes_
         targets = np.where(has, np.int8(1), np.int8(-1))
         groups = find_copies_among_rows(X, targets) if len(costs) > 1 else np.arange(len(X))
-        problem = Problem(solver_for(X), targets, groups, self.multi_label_, balanced=self.balanced)
+        svm = SVM(solver_for(X), Scorer(targets, self.multi_label_), groups, self.balanced)
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
-        solution = problem.fit(np.ones(len(X), bool), random, costs)
+        solution = svm.fit(np.ones(len(X), bool), random, costs)
         self.C_ = solution.c
-        return self._with_weights(*problem.solver.weights(solution.duals))
+        return self._with_weights(*svm.solver.weights(solution.duals))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Margins, not probabilities: (rows, classes), or for two classes the second one's alone."""

@@ -9,12 +9,11 @@ from PIL import Image
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 
-from vggzoo.data.images import Source, UnreadableImage
-from vggzoo.data.reading import AS_SEEN, PixelRange, Reading
-from vggzoo.engine.streams import closed
+from vggzoo.data.images import AS_SEEN, PixelRange, Reading, Source, UnreadableImage
 from vggzoo.errors import DataError
 from vggzoo.features.descriptor import Describer, Settings
-from vggzoo.registry import DEFAULT_MODEL
+from vggzoo.models.registry import DEFAULT_MODEL
+from vggzoo.parallel import closed
 
 
 class Extractor(TransformerMixin, BaseEstimator):

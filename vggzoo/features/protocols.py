@@ -1,81 +1,105 @@
-"""Appendix B's protocols, and the paper's results under them."""
+"""Appendix B's protocols, and its benchmarks as their archives unpack."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from vggzoo.errors import SettingError
-from vggzoo.evaluation.paper import letters_of
-from vggzoo.features.layouts import caltech, voc
+import numpy as np
+
+from vggzoo.boxes import Box
+from vggzoo.data.datasets import Dataset, Sample, Split, open_dataset
+from vggzoo.data.voc import read_annotation
+from vggzoo.errors import DataError, SettingError
 from vggzoo.features.task import Task
+
+
+def _caltech(path: Path, folder: str, classes: int) -> Task:
+    """Class folders, in `path` or in the archive's own `folder` a little below it."""
+    dataset = open_dataset(_descend(path, folder))
+    # Both archives hold a stray file without an extension, which their published counts leave out.
+    pictures = tuple(replace(sample, split=None) for sample in dataset.samples if Path(sample.path).suffix)
+    task = Task.of(Dataset(dataset.root, pictures))
+    if len(task.classes) != classes:
+        return replace(task, remarks=[f"This departs from the paper: {len(task.classes)} classes, not {classes}."])
+    return task
+
+
+def _voc(path: Path, folder: str, lists: str) -> Task:
+    """`ImageSets/<lists>/<class>_<split>.txt`: a line a picture or, for actions, a person, ending in 1, −1 or 0."""
+    root = _descend(path, folder)
+    sets = root / "ImageSets" / lists
+    classes = sorted(file.name.removesuffix("_train.txt") for file in sets.glob("[!.]*_train.txt"))
+    if not classes:
+        raise DataError(f"There are no class lists, such as cat_train.txt, in {sets}. Give the folder {folder}.")
+    splits: list[Split] = ["train", "val"]
+    # VOC-2012's test lists are all zeros, since its labels are not public.
+    tests = [sets / f"{name}_test.txt" for name in classes]
+    if any(file.exists() and any(target for _, _, target in _lines(file)) for file in tests):
+        splits.append("test")
+
+    rows: dict[tuple[Split, str, int | None], np.ndarray] = {}
+    for split in splits:
+        for column, name in enumerate(classes):
+            for picture, person, target in _lines(sets / f"{name}_{split}.txt"):
+                rows.setdefault((split, picture, person), np.zeros(len(classes), np.int8))[column] = target
+    samples = [
+        Sample(f"JPEGImages/{picture}.jpg", split=split, box=_person(root, picture, person) if person else None)
+        for split, picture, person in rows
+    ]
+    remarks = [] if "test" in splits else ["This departs from the paper: there are no test labels, so val is scored."]
+    return Task(root, samples, classes, np.array(list(rows.values())), multi_label=True, remarks=remarks)
+
+
+def _descend(path: Path, folder: str) -> Path:
+    return next((found for pattern in (folder, f"[!_.]*/{folder}") for found in sorted(path.glob(pattern))), path)
+
+
+def _lines(file: Path) -> Iterator[tuple[str, int | None, int]]:
+    try:
+        lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise DataError(f"Cannot read {file}: {error.strerror}. Unpack the benchmark again.") from error
+    for number, line in enumerate(lines, start=1):
+        match line.split():
+            case [picture, "1" | "0" | "-1" as target]:
+                yield picture, None, int(target)
+            case [picture, person, "1" | "0" | "-1" as target] if person.isdecimal():
+                yield picture, int(person), int(target)
+            case [_, *_]:
+                raise DataError(f'Line {number} of {file} should be a name and then 1, 0 or -1, not "{line}".')
+
+
+def _person(root: Path, picture: str, person: int) -> Box:
+    """VOC counts objects from 1, as it does pixels."""
+    file = root / "Annotations" / f"{picture}.xml"
+    things = read_annotation(file, first=1).things
+    if person > len(things):
+        raise DataError(f"Cannot read the box of object {person} in {file}: it has {len(things)} objects.")
+    return things[person - 1].box
 
 
 @dataclass(frozen=True)
 class Protocol:
     title: str
     read: Callable[[Path], Task]
-    scales: tuple[int, ...]
-    combine: str
-    results: dict[str, tuple[float, float | None]]
-    """By net: the paper's score and its deviation over the splits."""
+    scales: tuple[int, ...] = (256, 384, 512, 640, 768)
+    combine: str = "mean"
     draw: tuple[int, int | None] | None = None
     """How many pictures of each class to train on, and at most to test on, in each of three random splits."""
     eleven_points: bool = False
     box: bool = False
 
-    def paper(self, architectures: Sequence[str], box: bool) -> dict[str, Any]:
-        """The paper's result for these nets or, if it has none for them, its best."""
-        letters = "+".join(letters_of(architectures))
-        nets = (letters if letters in self.results else "D+E") + (_WITHOUT_BOX if self.box and not box else "")
-        score, spread = self.results[nets]
-        return {"nets": nets, "score": score, "spread": spread}
 
-
-_WITHOUT_BOX = " without the box"
-_CALTECH_SCALES, _VOC_SCALES = (256, 384, 512), (256, 384, 512, 640, 768)
-
+_stacked = partial(Protocol, scales=(256, 384, 512), combine="stack")
 PROTOCOLS = {
-    "caltech101": Protocol(
-        "Caltech-101",
-        partial(caltech, folder="101_ObjectCategories", classes=102),
-        _CALTECH_SCALES,
-        "stack",
-        {"D": (0.918, 0.010), "E": (0.923, 0.005), "D+E": (0.927, 0.005)},
-        draw=(30, 50),
+    "caltech101": _stacked("Caltech-101", partial(_caltech, folder="101_ObjectCategories", classes=102), draw=(30, 50)),
+    "caltech256": _stacked(
+        "Caltech-256", partial(_caltech, folder="256_ObjectCategories", classes=257), draw=(60, None)
     ),
-    "caltech256": Protocol(
-        "Caltech-256",
-        partial(caltech, folder="256_ObjectCategories", classes=257),
-        _CALTECH_SCALES,
-        "stack",
-        {"D": (0.850, 0.002), "E": (0.851, 0.003), "D+E": (0.862, 0.003)},
-        draw=(60, None),
-    ),
-    "voc2007": Protocol(
-        "VOC-2007",
-        partial(voc, folder="VOC2007", lists="Main"),
-        _VOC_SCALES,
-        "mean",
-        {"D": (0.893, None), "E": (0.893, None), "D+E": (0.897, None)},
-        eleven_points=True,
-    ),
-    "voc2012": Protocol(
-        "VOC-2012",
-        partial(voc, folder="VOC2012", lists="Main"),
-        _VOC_SCALES,
-        "mean",
-        {"D": (0.890, None), "E": (0.890, None), "D+E": (0.893, None)},
-    ),
-    "voc2012-action": Protocol(
-        "VOC-2012 actions",
-        partial(voc, folder="VOC2012", lists="Action"),
-        _VOC_SCALES,
-        "mean",
-        {"D+E": (0.840, None), "D+E" + _WITHOUT_BOX: (0.792, None)},
-        box=True,
-    ),
+    "voc2007": Protocol("VOC-2007", partial(_voc, folder="VOC2007", lists="Main"), eleven_points=True),
+    "voc2012": Protocol("VOC-2012", partial(_voc, folder="VOC2012", lists="Main")),
+    "voc2012-action": Protocol("VOC-2012 actions", partial(_voc, folder="VOC2012", lists="Action"), box=True),
 }
 
 

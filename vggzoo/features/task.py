@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vggzoo.data.datasets import Dataset, Sample
-from vggzoo.runs.sharing import short_path
+from vggzoo.runs.results import short_path
 
 
 @dataclass(frozen=True)

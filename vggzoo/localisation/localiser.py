@@ -1,29 +1,50 @@
 """From pictures to classes with boxes, by the simple protocol or the dense one."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from vggzoo.data.images import Source, UnreadableImage, scaled_size
-from vggzoo.data.reading import AS_SEEN, Reading
-from vggzoo.engine.net import Net
+from vggzoo.boxes import clipped, decode, overlap
+from vggzoo.compiling import compiled
+from vggzoo.data.images import AS_SEEN, Reading, Source, UnreadableImage, scaled_size
+from vggzoo.engine.engine import Engine
+from vggzoo.engine.load import load_engine
 from vggzoo.errors import RunError, SettingError
-from vggzoo.evaluation.classes import labels_of
-from vggzoo.evaluation.fusion import Fusion
-from vggzoo.evaluation.views import View, crop_starts, softmax
-from vggzoo.localisation import boxes
-from vggzoo.localisation.found import Found, Guess
-from vggzoo.localisation.merging import CLOSE, merge
-from vggzoo.localisation.trained import FORMAT, Trained, output_names
-from vggzoo.models.spec import WINDOW
-from vggzoo.weights.record import CROP
+from vggzoo.evaluation.fusion import Fusion, View, crop_starts
+from vggzoo.metrics import softmax
+from vggzoo.models.outputs import labels_of, output_names
+from vggzoo.paper import CROP, WINDOW
+from vggzoo.weights.folder import LOCALISER_FORMAT, LocaliserFile
 
 VIEWS = ("single-crop", "dense")
 GUESSES = 5
 """As many as ILSVRC's rule allows."""
+
+CLOSE = 0.5
+"""The overlap above which two boxes merge. Neither paper gives its threshold, so this one is ours."""
+
+_overlap = numba.njit(overlap)
+
+
+class Guess(NamedTuple):
+    label: str
+    score: float
+    box: np.ndarray
+    """(x0, y0, x1, y1): edges between the pixels of the original picture."""
+
+
+@dataclass(frozen=True)
+class Found:
+    size: tuple[int, int]
+    guesses: list[Guess]
+    """Best first."""
+    central: dict[str, np.ndarray]
+    """By the simple protocol, the box of every class. Empty by the dense one."""
 
 
 class _Look(NamedTuple):
@@ -42,7 +63,7 @@ class _Look(NamedTuple):
 
     def boxes(self, classes: Sequence[int] | np.ndarray) -> np.ndarray:
         """(windows, classes, 4) in the original's pixels."""
-        return (boxes.decode(self.outputs[:, classes]) + np.tile(self.corners, 2)[:, None]) * np.tile(self.steps, 2)
+        return (decode(self.outputs[:, classes]) + np.tile(self.corners, 2)[:, None]) * np.tile(self.steps, 2)
 
 
 class Localiser:
@@ -64,16 +85,16 @@ class Localiser:
                 f"A window of {CROP} pixels does not fit a short side of {min(scales)}. Raise the scale."
             )
         self.simple = views == "single-crop"
-        self.trained = [Trained.load(Path(run)) for run in runs]
+        self.trained = [LocaliserFile.load(Path(run)) for run in runs]
         classifiers = [f"local-dir:{Path(run, one.classifier)}" for run, one in zip(runs, self.trained, strict=True)]
         fusion = Fusion(classifiers, views, scales, device, precision)
         self.labels = fusion.labels or []
-        self.regressors = [Net(f"local-dir:{run}", "fc8", device, precision) for run in runs]
+        self.regressors = [load_engine(f"local-dir:{run}", "fc8", device, precision) for run in runs]
         self.nets = [*self.regressors, *fusion.nets]
         self.reading = self.regressors[0].as_trained(reading)
         self._pairs: list[tuple[View, View]] = []
         for regressor, classifier in zip(self.regressors, fusion.nets, strict=True):
-            names = labels_of(regressor.config, regressor.engine.channels)
+            names = labels_of(regressor.config, regressor.channels)
             if names not in (output_names(self.labels, True), output_names(self.labels, False)):
                 raise RunError(f"{regressor.name} is no regressor for the classes of {classifier.name}. Train again.")
             if not self.simple:
@@ -89,7 +110,11 @@ class Localiser:
 
     def record(self) -> dict[str, Any]:
         """Everything that a row depends on, apart from the picture."""
-        return {"format": FORMAT, "close": CLOSE, "views": [view.record() for pair in self._pairs for view in pair]}
+        return {
+            "format": LOCALISER_FORMAT,
+            "close": CLOSE,
+            "views": [view.record() for pair in self._pairs for view in pair],
+        }
 
     @property
     def width(self) -> int:
@@ -142,10 +167,10 @@ class Localiser:
         likeliest, central = np.argsort(-probabilities, kind="stable")[:GUESSES], []
         if self.simple:
             every = np.concatenate([look.boxes(np.arange(len(self.labels))) for look in looks])
-            central = [boxes.clipped(every, size).mean(axis=0)]
+            central = [clipped(every, size).mean(axis=0)]
             candidates, beliefs = central[0][None, likeliest], np.ones((1, len(likeliest)))
         else:
-            candidates = boxes.clipped(np.concatenate([look.boxes(likeliest) for look in looks]), size)
+            candidates = clipped(np.concatenate([look.boxes(likeliest) for look in looks]), size)
             beliefs = np.concatenate([look.by_window[:, likeliest] / len(look.by_window) for look in looks]) + 1e-300
         guesses = [
             (output, probabilities[output] * belief / beliefs[:, place].sum(), *box)
@@ -156,7 +181,7 @@ class Localiser:
         return [np.array([*guesses, *[(-1,) * 6] * GUESSES][:GUESSES]), *central]
 
 
-def _check_dense(regressor: Net, classifier: Net) -> None:
+def _check_dense(regressor: Engine, classifier: Engine) -> None:
     if (window := WINDOW * regressor.stride) > CROP:
         raise SettingError(
             f"Each position of {regressor.name} sees {window} pixels, and its boxes were learnt on crops of {CROP}. "
@@ -175,3 +200,37 @@ def _by_crop(maps: np.ndarray, stride: int) -> np.ndarray:
     for axis in (0, 1):
         maps = sliding_window_view(maps, min(span, maps.shape[axis]), axis).mean(axis=-1)
     return maps
+
+
+def merge(boxes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From (n, 4) and (n,) to the merged boxes, each the mean of its members, and the sums of their weights."""
+    merged = np.array(boxes, np.float64, order="C")
+    groups = _merge_in_place(merged, CLOSE)
+    leaders = np.unique(groups)
+    return merged[leaders], np.bincount(groups, weights)[leaders]
+
+
+@compiled
+def _merge_in_place(boxes: np.ndarray, close: float) -> np.ndarray:
+    """The row that each box has joined. Each row remembers its closest partner, so no n×n table is needed."""
+    count = len(boxes)
+    groups, members = np.arange(count), np.ones(count)
+    partners, closeness = np.zeros(count, np.int64), np.zeros(count)
+    stale = np.ones(count, np.bool_)
+    while True:
+        for row in np.flatnonzero(stale):
+            closeness[row] = 0.0
+            for other in range(count):
+                if members[row] and members[other] and other != row:
+                    shared = _overlap(boxes[row], boxes[other])
+                    if shared > closeness[row]:
+                        partners[row], closeness[row] = other, shared
+        kept = int(np.argmax(closeness))
+        if closeness[kept] <= close:
+            return groups
+        gone = partners[kept]
+        boxes[kept] += (boxes[gone] - boxes[kept]) * members[gone] / (members[kept] + members[gone])
+        members[kept], members[gone] = members[kept] + members[gone], 0.0
+        groups[groups == gone] = kept
+        stale = ((partners == kept) | (partners == gone)) & (members > 0)
+        stale[gone] = True

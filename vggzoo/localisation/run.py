@@ -2,41 +2,46 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
-from vggzoo.data.datasets import NO_OPTIONS, ListOptions, NoBoxes, find_images
-from vggzoo.data.images import UnreadableImage
-from vggzoo.data.reading import PixelRange, Reading
-from vggzoo.data.samples import are_ilsvrc_val
-from vggzoo.engine.ranks import is_leader, joined
-from vggzoo.engine.streams import workers
+from vggzoo.boxes import Box, NoBoxes, Truth, in_pixels, is_hit
+from vggzoo.data.datasets import find_images, pictures_to_score
+from vggzoo.data.images import AS_SEEN, Reading, Source, UnreadableImage
+from vggzoo.data.samples import are_ilsvrc_val, truths_of
+from vggzoo.distributed import Ranks
 from vggzoo.errors import DataError, SettingError
-from vggzoo.evaluation.classes import is_ilsvrc, outputs_for, spelt_out
-from vggzoo.evaluation.scoring import pictures_to_score
-from vggzoo.files import replacing, write_text
-from vggzoo.localisation import scoring
-from vggzoo.localisation.boxes import in_pixels
-from vggzoo.localisation.drawing import ANSWER, TRUE, Mark, drawn
-from vggzoo.localisation.found import Found
-from vggzoo.localisation.localiser import Localiser
-from vggzoo.localisation.scoring import Truth
-from vggzoo.runs.contents import contents_of
-from vggzoo.runs.filling import Item, Progress, assist, fill
-from vggzoo.runs.folder import claimed, write_lines, write_results
-from vggzoo.runs.rerun import continue_run
-
-Line = dict[str, Any]
+from vggzoo.files import replacing, write_lines, write_text
+from vggzoo.localisation.localiser import Found, Localiser
+from vggzoo.metrics import error_rates
+from vggzoo.models.outputs import is_ilsvrc, outputs_for, spelt_out
+from vggzoo.paper import LOCALISATION
+from vggzoo.parallel import workers
+from vggzoo.runs.job import Job, Work
+from vggzoo.runs.results import BOXES, REPORT, RESULTS, LocalisationResults, Record
+from vggzoo.runs.rows import Filled, Item, RowFile
 
 _SHOWN = 48  # pictures on the page, and all that are drawn of a labelled set
 _DRAWINGS = ".drawings.json"
 _WORTH_DRAWING = 0.5  # of the best guess's score
+
+ANSWER, TRUE = (217, 72, 15), (47, 111, 222)
+_LONGEST_SIDE = 4096
+_LONGEST_CAPTION = 40
+
+
+class Mark(NamedTuple):
+    box: Box
+    colour: tuple[int, int, int]
+    caption: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,104 +60,91 @@ class _Pictures:
         return sorted({label for truth in self.truths.values() for label in truth})
 
 
-@dataclass(frozen=True)
-class Localisation:
-    sources: Sequence[Path]
+@dataclass
+class Localisation(Job[LocalisationResults]):
+    NAME = "localise"
+    data: Sequence[Path]
     runs: Sequence[Path]
-    out: Path
     views: str = "dense"
     scales: Sequence[int] | None = None
     split: str | None = None
-    strict: bool = False
-    device: str = "auto"
-    precision: str = "auto"
-    command: str = ""
-    """How the user asked for this, for the record."""
-    pixel_range: PixelRange | None = None
-    options: ListOptions = NO_OPTIONS
-    overwrite: bool = False
-    """Whether to replace the scores of other DATA."""
 
-    def run(self, progress: Progress, report: Callable[[dict[str, Any], list[Line]], None]) -> None:
-        """Write the folder, and hand `report` the content of `results.json` and `boxes.jsonl` while it is held."""
-        with joined():
-            pictures = self._pictures()
-            reading = Reading.of(
-                [pictures.root / path for path in pictures.truths], pictures.as_stored, self.pixel_range
-            )
-            localiser = Localiser(self.runs, self.views, self.scales, self.device, self.precision, reading)
-            outputs_for(pictures.classes, localiser.labels, str(self.runs[0]))
+    def _prepare(self, ranks: Ranks) -> Work:
+        self._pictures = pictures = self._read()
+        paths, files = list(pictures.truths), [pictures.root / path for path in pictures.truths]
+        reading = Reading.of(files, pictures.as_stored, self.pixel_range)
+        self._localiser = localiser = Localiser(
+            self.runs, self.views, self.scales, self.device, self.precision, reading
+        )
+        outputs_for(pictures.classes, localiser.labels, str(self.runs[0]))
+        self._weights = [net.record(net.as_trained(reading)) for net in localiser.nets]
 
-            def work(items: Sequence[Item]) -> Iterator[np.ndarray | UnreadableImage]:
-                return localiser.rows([item.file for item in items])
+        def compute(items: Sequence[Item]) -> Iterator[np.ndarray | UnreadableImage]:
+            return localiser.rows([item.file for item in items])
 
-            if not is_leader():
-                assist(localiser.record(), work)
-                return
-            with claimed(self.out, "localise"):
-                paths, file = list(pictures.truths), self.out / "rows.npy"
-                items = [Item(pictures.root / path) for path in paths]
-                strict = self.strict or bool(pictures.classes and are_ilsvrc_val(paths))
-                stale = [self.out / name for name in ("boxes.jsonl", "results.json", "report.html")]
-                contents = contents_of([item.file for item in items])
-                by_path = dict(zip(paths, contents, strict=True))
-                continue_run(self.out, "localise", pictures.data, pictures.root, by_path, self.overwrite)
-                earlier = self._earlier_drawings()
-                filled = fill(file, localiser.width, localiser.record(), work, items, contents, strict, progress, stale)
-                kept = {paths[index]: row for index, row in zip(filled.kept, np.load(file, mmap_mode="r"), strict=True)}
-                drawings = self._draw(pictures, localiser, kept, earlier)
-                lines = [_line(path, localiser.found(row), pictures, drawings.get(path)) for path, row in kept.items()]
-                write_lines(self.out / "boxes.jsonl", lines)
-                results = {
-                    "command": self.command,
-                    "data": str(pictures.root.resolve()),
-                    "split": pictures.split,
-                    "pictures": len(kept),
-                    "computed": filled.computed,
-                    "skipped": [{"path": paths[index], "reason": reason} for index, reason in filled.skipped.items()],
-                    "settings": {
-                        "runs": [run.resolve().name for run in self.runs],
-                        "views": self.views,
-                        "scales": localiser.scales,
-                    },
-                    "weights": [net.record(net.as_trained(reading)) for net in localiser.nets],
-                    "shown": [line for line in lines if line["drawn"]][:_SHOWN],
-                    **self._findings(pictures, localiser, kept),
-                }
-                report(write_results(self.out, "localise", results), lines)
+        stale = [self.out / name for name in (BOXES, RESULTS, REPORT)]
+        file = RowFile(self.out / "rows.npy", localiser.width, localiser.record(), compute, stale)
+        strict = bool(pictures.classes and are_ilsvrc_val(paths))
+        return Work(pictures.root, pictures.data, paths, list(map(Item, files)), [file], strict)
 
-    def _pictures(self) -> _Pictures:
+    def _begin(self) -> None:
+        """Note the files under `pictures/` that are ours to replace. Any others are the user's."""
+        self._drawn: list[str] = []
+        with suppress(OSError, ValueError):
+            self._drawn = json.loads((self.out / _DRAWINGS).read_bytes())
+            return
+        with suppress(OSError, ValueError):  # the visible list, which goes while the rows change
+            lines = (self.out / BOXES).read_bytes().splitlines()
+            self._drawn = [name for line in lines if (name := json.loads(line)["drawn"])]
+        write_text(self.out / _DRAWINGS, json.dumps(self._drawn))
+
+    def _finish(self, filled: list[Filled], common: Record) -> LocalisationResults:
+        [done], pictures, localiser, paths = filled, self._pictures, self._localiser, list(self._pictures.truths)
+        rows = np.load(self.out / "rows.npy", mmap_mode="r")
+        kept = {paths[index]: row for index, row in zip(done.kept, rows, strict=True)}
+        drawings = self._draw(kept)
+        self.lines = [_line(path, localiser.found(row), pictures, drawings.get(path)) for path, row in kept.items()]
+        """Those of `boxes.jsonl`."""
+        write_lines(self.out / BOXES, self.lines)
+        pairs = ((localiser.found(row), pictures.truths[path]) for path, row in kept.items())
+        paper = LOCALISATION[self.views] if pictures.classes and is_ilsvrc(localiser.labels) else None
+        runs = [run.resolve().name for run in self.runs]
+        return LocalisationResults(
+            **common,
+            **(errors(pairs, localiser.trained[0].mean_boxes) if pictures.classes else {}),
+            settings={"runs": runs, "views": self.views, "scales": localiser.scales},
+            weights=self._weights,
+            split=pictures.split,
+            pictures=len(kept),
+            computed=done.computed,
+            shown=[line for line in self.lines if line["drawn"]][:_SHOWN],
+            paper=paper,
+            remarks=[*pictures.remarks, *["These weights are not the paper's."] * bool(paper)],
+        )
+
+    def _read(self) -> _Pictures:
         """One DATA with boxes is scored. Anything else is only pictures."""
         out = self.out.resolve()
-        if inside := [source for source in self.sources if source.resolve().is_relative_to(out)]:
+        if inside := [source for source in self.data if source.resolve().is_relative_to(out)]:
             raise SettingError(f"{inside[0]} lies in the folder that is to be written. Choose another --out.")
-        if len(self.sources) == 1:
+        if len(self.data) == 1:
             with suppress(*() if self.split else (NoBoxes,)):
-                dataset, remarks = pictures_to_score(self.sources[0], self.split, boxes=True, options=self.options)
+                dataset = pictures_to_score(self.data[0], self.split, boxes=True, options=self.options)
                 split, data = dataset.samples[0].split, dataset.source or dataset.root
-                return _Pictures(dataset.root, scoring.truths_of(dataset), dataset.as_stored, split, remarks, data)
+                return _Pictures(dataset.root, truths_of(dataset), dataset.as_stored, split, dataset.remarks, data)
         elif self.split:
             raise SettingError("--split chooses among the rows of one DATA. Give one, or leave it out.")
-        files = [file for file in find_images(self.sources, self.options) if not file.resolve().is_relative_to(out)]
+        files = [file for file in find_images(self.data, self.options) if not file.resolve().is_relative_to(out)]
         if not files:
             raise DataError(f"The only pictures given lie in {self.out}, which is to be written. Choose another --out.")
         return _Pictures(Path(), {str(file): {} for file in files})
 
-    def _findings(self, pictures: _Pictures, localiser: Localiser, kept: dict[str, np.ndarray]) -> dict[str, Any]:
-        if not pictures.classes:
-            return {"metrics": {}, "paper": None, "remarks": []}
-        pairs = ((localiser.found(row), pictures.truths[path]) for path, row in kept.items())
-        paper = scoring.PAPER[self.views] if is_ilsvrc(localiser.labels) else None
-        remarks = [*pictures.remarks, *["These weights are not the paper's."] * bool(paper)]
-        return scoring.errors(pairs, localiser.trained[0].mean_boxes) | {"paper": paper, "remarks": remarks}
-
-    def _draw(
-        self, pictures: _Pictures, localiser: Localiser, kept: dict[str, np.ndarray], earlier: list[str]
-    ) -> dict[str, str]:
+    def _draw(self, kept: dict[str, np.ndarray]) -> dict[str, str]:
         """Every plain picture, or evenly spaced ones of a labelled set. Returns where each is in the folder."""
+        pictures, localiser = self._pictures, self._localiser
         paths = list(kept)[:: -(-len(kept) // _SHOWN) if pictures.classes else 1]
         digits = len(str(len(paths)))
-        for name in earlier:
+        for name in self._drawn:
             (self.out / "pictures" / Path(name).name).unlink(missing_ok=True)
         stems = {path: f"pictures/{at:0{digits}}-{Path(path).stem[:50]}" for at, path in enumerate(paths, start=1)}
         names = {path: self._free_name(stem) for path, stem in stems.items()}
@@ -160,22 +152,12 @@ class Localisation:
 
         def draw(path: str) -> None:
             marks = _marks(localiser.found(kept[path]), pictures.truths[path])
-            with replacing(self.out / names[path]) as draft:
-                drawn(pictures.root / path, marks, localiser.reading).save(draft, quality=90)
+            with replacing(self.out / names[path]) as temporary:
+                drawn(pictures.root / path, marks, localiser.reading).save(temporary, quality=90)
 
         (self.out / "pictures").mkdir(exist_ok=True)
         with workers(4) as pool:
             list(pool.map(draw, paths))
-        return names
-
-    def _earlier_drawings(self) -> list[str]:
-        """The files under `pictures/` that are ours to replace. Any others are the user's."""
-        names, lines = [], self.out / "boxes.jsonl"
-        with suppress(OSError, ValueError):
-            return json.loads((self.out / _DRAWINGS).read_bytes())
-        with suppress(OSError, ValueError):  # the visible list, which goes while the rows change
-            names = [name for line in lines.read_bytes().splitlines() if (name := json.loads(line)["drawn"])]
-        write_text(self.out / _DRAWINGS, json.dumps(names))
         return names
 
     def _free_name(self, stem: str) -> str:
@@ -196,7 +178,7 @@ def _marks(found: Found, truth: Truth) -> Iterator[Mark]:
             yield Mark(tuple(box), ANSWER, f"{short(label)} {score:.0%}")
 
 
-def _line(path: str, found: Found, pictures: _Pictures, drawing: str | None) -> Line:
+def _line(path: str, found: Found, pictures: _Pictures, drawing: str | None) -> Record:
     line = {
         "path": path,
         "labels": [spelt_out(guess.label) for guess in found.guesses],
@@ -205,7 +187,48 @@ def _line(path: str, found: Found, pictures: _Pictures, drawing: str | None) -> 
         "drawn": drawing,
     }
     hits = {
-        spelt_out(label): scoring.is_hit(scoring.answers_for(found, label), boxes)
-        for label, boxes in pictures.truths[path].items()
+        spelt_out(label): is_hit(answers_for(found, label), boxes) for label, boxes in pictures.truths[path].items()
     }
     return line | ({"found": hits} if hits else {})
+
+
+def answers_for(found: Found, label: str) -> list[np.ndarray]:
+    """The simple protocol is told the class. The dense one must have it among its guesses."""
+    return [found.central[label]] if found.central else [guess.box for guess in found.guesses if guess.label == label]
+
+
+def errors(pictures: Iterable[tuple[Found, Truth]], mean_boxes: Mapping[str, Sequence[float]]) -> dict[str, Any]:
+    """Each picture counts once for each class in it. The baseline is the true class's mean box."""
+    wrong, blind, by_class = [], [], defaultdict(list)
+    for found, truth in pictures:
+        for label, true_boxes in truth.items():
+            wrong.append(not is_hit(answers_for(found, label), true_boxes))
+            blind.append(not is_hit([np.multiply(mean_boxes.get(label, 0), found.size * 2)], true_boxes))
+            by_class[label].append(wrong[-1])
+    return {
+        "cases": len(wrong),
+        **error_rates({"localisation_error": np.array(wrong), "mean_box_error": np.array(blind)}),
+        "classes": [
+            {"name": name, "cases": len(misses), "error": float(np.mean(misses))}
+            for name, misses in sorted(by_class.items())
+        ],
+    }
+
+
+def drawn(source: Source, marks: Iterable[Mark], reading: Reading = AS_SEEN) -> Image.Image:
+    """A box's line lies on its outermost pixels and inside them. Later marks cover earlier ones."""
+    image = reading.image(source)
+    size = image.size
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    factors = [new / old for new, old in zip(image.size, size, strict=True)] * 2
+    line = max(1, round(max(image.size) / 160))
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(10, 6 * line))
+    for box, colour, caption in marks:
+        corners = in_pixels(edge * factor for edge, factor in zip(box, factors, strict=True))
+        pen.rectangle(corners, outline=colour, width=line)
+        if text := " ".join(caption.split())[-_LONGEST_CAPTION:]:
+            _, _, width, height = pen.textbbox((line, line), text, font)
+            x, y = max(0, min(corners[0], image.width - width - line)), min(corners[1], image.height - height - line)
+            pen.rectangle((x, y, x + width + line, y + height + line), fill=colour)
+            pen.text((x + line, y + line), text, "white", font)
+    return image

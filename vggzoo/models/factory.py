@@ -1,4 +1,4 @@
-"""What `timm.create_model` runs for one of our nets."""
+"""What `timm.create_model` runs for one of our nets: it finds the weights, and fits them to the net."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,13 +10,15 @@ from timm.models import PretrainedCfg, adapt_input_conv, build_model_with_cfg, r
 from torch import Tensor, nn
 
 from vggzoo.errors import WeightsError
-from vggzoo.models.spec import Spec
-from vggzoo.models.vgg import VGG, initialise
-from vggzoo.weights.derive import derive
+from vggzoo.models.spec import Spec, Weights
+from vggzoo.models.vgg import LRN_GAIN, VGG, LocalResponseNorm, initialise
+from vggzoo.paper import WINDOW
 from vggzoo.weights.folder import weights_in
 from vggzoo.weights.hub import fetch_weights
-from vggzoo.weights.record import Weights
-from vggzoo.weights.state import State, misfit, read_state, with_timm_names
+from vggzoo.weights.tensors import State, read_state
+
+_TORCHVISION = {"classifier.0": "pre_logits.fc1", "classifier.3": "pre_logits.fc2", "classifier.6": "head.fc"}
+_COUNTER = "num_batches_tracked"  # older batch-norm checkpoints lack it, and no output depends on it
 
 
 def build(spec: Spec, offered: Sequence[Weights], pretrained: bool, **options: Any) -> nn.Module:
@@ -87,3 +89,56 @@ def _filled(
         )
     model.load_state_dict(state, assign=True)
     return model.to(device or torch.get_default_device(), dtype or torch.get_default_dtype())
+
+
+def derive(state: State, model: VGG) -> State:
+    """Fit `state` to `model` so that it computes what it did before: C from B, and A-LRN from A.
+
+    A 1×1 layer follows a ReLU, so as the identity it changes nothing. LRN is all but a constant gain while
+    activations stay small, and the next convolution undoes that.
+    """
+    trunk = {int(key.split(".")[1]) for key in state if key.startswith("features.")}
+    unused = [(state[f"features.{index}.weight"], state[f"features.{index}.bias"]) for index in sorted(trunk)]
+    derived = {key: tensor for key, tensor in state.items() if not key.startswith("features.")}
+    gain = 1.0
+    for index, layer in enumerate(model.features):
+        if isinstance(layer, LocalResponseNorm):
+            gain = LRN_GAIN
+        elif isinstance(layer, nn.Conv2d):
+            if layer.kernel_size == (1, 1):
+                weight, bias = torch.eye(layer.out_channels)[:, :, None, None], torch.zeros(layer.out_channels)
+            elif unused:
+                weight, bias = unused.pop(0)
+            else:
+                break
+            derived[f"features.{index}.weight"] = weight if gain == 1 else weight / gain
+            derived[f"features.{index}.bias"] = bias
+            gain = 1.0
+    return state if unused else derived  # a deeper net's weights stay as they are, to be refused by the caller
+
+
+def with_timm_names(state: State) -> State:
+    """`state` as timm names and shapes it, if it is torchvision's, where fc6 and fc7 are matrices."""
+    renamed = {}
+    for key, tensor in state.items():
+        layer, _, kind = key.rpartition(".")
+        if layer in _TORCHVISION:
+            key = f"{_TORCHVISION[layer]}.{kind}"
+        side = {"pre_logits.fc1.weight": WINDOW, "pre_logits.fc2.weight": 1}.get(key)
+        if side and tensor.ndim == 2 and tensor.shape[1] % side**2 == 0:
+            tensor = tensor.unflatten(1, (-1, side, side))
+        renamed[key] = tensor
+        if kind == "running_mean":
+            renamed.setdefault(f"{layer}.{_COUNTER}", torch.tensor(0))
+    return renamed
+
+
+def misfit(state: State, model: nn.Module) -> str | None:
+    """The first way in which `state` fails to fill `model` exactly, if there is one."""
+    needed = model.state_dict()
+    for key, tensor in needed.items():
+        if key not in state:
+            return f"they lack {key}"
+        if state[key].shape != tensor.shape:
+            return f"their {key} has shape {tuple(state[key].shape)}, not {tuple(tensor.shape)}"
+    return next((f"it has no place for their {key}" for key in state if key not in needed), None)

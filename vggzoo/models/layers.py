@@ -1,22 +1,28 @@
-"""Any of a net's layers by the paper's names, as a differentiable module."""
+"""A net's layers by the paper's names (conv3_3, relu3_3, pool5, fc7), and any of them as a differentiable module."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import cycle, islice, pairwise
 from statistics import fmean
+from types import MethodType
 from typing import Any, Self
 
 import torch
+from timm.layers import ClassifierHead
+from timm.models.vgg import VGG, ConvMlp
 from torch import Tensor, nn
 
-from vggzoo.errors import SettingError
-from vggzoo.models.names import layers_through
-from vggzoo.models.spec import WINDOW
+from vggzoo.errors import SettingError, did_you_mean
+from vggzoo.models import vgg
+from vggzoo.paper import WINDOW
 
 _TOO_BRIGHT, _MOST_TOO_BRIGHT = 10, 0.01
 """A batch is taken for 0–255 if more than this share of it exceeds this value. No generator overshoots so far."""
 _WRONG_RANGE = "The batch looks like 0–255, and normalise=True takes RGB in 0–1. Divide it by 255."
+
+_KINDS = {nn.Conv2d: "conv", nn.BatchNorm2d: "bn", nn.ReLU: "relu"}
+_FC_LAYERS = "fc6", "relu6", "fc7", "relu7", "fc8"
 
 
 class Layers(nn.Module):
@@ -156,3 +162,61 @@ def _stretched(x: Tensor, axis: int) -> Tensor:
     target: Any = torch.sym_max(size, WINDOW)
     edges = torch.arange(target, device=x.device) * size
     return (x.index_select(axis, edges // target) + x.index_select(axis, (edges + size - 1) // target)) / 2
+
+
+def named_layers(model: Any) -> dict[str, nn.Module]:
+    """The layers of one of our VGGs or timm's, in the order they run, without dropout and global pooling.
+
+    Only those that run as timm runs them have names. So of torchvision's model, of one that timm has pruned, and of
+    one with a `forward` or `pre_logits` of its own, they are the convolutional part.
+    """
+    if not _has_plain_trunk(model):
+        raise SettingError(
+            f"The paper's layer names need a whole VGG, not a {type(model).__name__}. `vggzoo models` lists the nets."
+        )
+    layers: dict[str, nn.Module] = {}
+    block, depth = 1, 0
+    for layer in model.features:
+        if isinstance(layer, nn.MaxPool2d):
+            layers[f"pool{block}"] = layer
+            block, depth = block + 1, 0
+        else:
+            kind = next((name for base, name in _KINDS.items() if isinstance(layer, base)), "lrn")
+            depth += kind == "conv"
+            layers[f"{kind}{block}_{depth}"] = layer
+    if _has_timms_forward(model) and runs_as(hidden := model.pre_logits, ConvMlp):
+        layers |= {"fc6": hidden.fc1, "relu6": hidden.act1, "fc7": hidden.fc2, "relu7": hidden.act2}
+        if model.num_classes and runs_as(model.head, ClassifierHead):
+            layers["fc8"] = model.head.fc
+    return layers
+
+
+def runs_as(module: nn.Module, kind: type[nn.Module], methods: Iterable[str] = ("forward",)) -> bool:
+    """Whether `module` is a `kind` in which neither a subclass nor the instance has replaced these methods."""
+    return isinstance(module, kind) and all(
+        getattr(module, name) == MethodType(getattr(kind, name), module) for name in (*methods, "__call__")
+    )
+
+
+def _has_timms_forward(model: nn.Module) -> bool:
+    kind = vgg.VGG if isinstance(model, vgg.VGG) else VGG
+    return runs_as(model, kind, ("forward", "forward_features", "forward_head"))
+
+
+def _has_plain_trunk(model: Any) -> bool:
+    trunk: Any = getattr(model, "features", None)
+    return runs_as(trunk, nn.Sequential) and not any(list(layer.children()) for layer in trunk)
+
+
+def layers_through(model: nn.Module, last: str) -> dict[str, nn.Module]:
+    """`named_layers` from the first to the one called `last`."""
+    layers = named_layers(model)
+    if last in _FC_LAYERS and last not in layers and isinstance(model, VGG) and model.num_classes:
+        raise SettingError(
+            f'This {type(model).__name__} has a forward, pre_logits or head of its own, so it has no layer "{last}". '
+            f"Its last by the paper's names is {list(layers)[-1]}."
+        )
+    if last not in layers:
+        raise SettingError(f'There is no layer "{last}".{did_you_mean(last, layers)} The layers: {", ".join(layers)}.')
+    names = list(layers)
+    return {name: layers[name] for name in names[: names.index(last) + 1]}

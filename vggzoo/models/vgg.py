@@ -11,7 +11,8 @@ from timm.models.vgg import ConvMlp
 from torch import Tensor, nn
 
 from vggzoo.errors import SettingError
-from vggzoo.models.spec import WINDOW, Spec
+from vggzoo.models.spec import Spec
+from vggzoo.paper import WINDOW
 
 LRN_GAIN = 2.0**-0.75  # what local response normalisation multiplies small activations by
 

@@ -1,21 +1,33 @@
-"""A training run's page: each stage's curves, its last scores, and the recipe."""
+"""The words and the page that present a training run: its data, its plan, and each stage's curves and scores."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
+from vggzoo.data.samples import describe_classes
 from vggzoo.metrics import WITHOUT_LEAKS
+from vggzoo.models.load import public_recipe
 from vggzoo.reports.page import write_page
-from vggzoo.runs.sharing import short_path
+from vggzoo.runs.results import REPORT, short_path
+from vggzoo.training.pictures import Pictures
+from vggzoo.training.recipe import Recipe, Stage
+from vggzoo.training.store import RunFolder
 
 Points = list[tuple[float, float]]
 
 ERRORS = {"top1_error": "top-1", "top5_error": "top-5", "localisation_error": "localisation"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 310, 10, 170  # the plot's edges, in the template's view box
 _MOST_POINTS = 300
+
+_STARTS = {
+    "random": "random weights",
+    "pretrained": "its pretrained weights",
+    "previous": "the stage before",
+    "shallower": "seven layers of the stage before",
+}
 
 
 @dataclass(frozen=True)
@@ -28,30 +40,23 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def write_training_report(
-    path: Path,
-    *,
-    recipe: Mapping[str, Any],
-    data: str,
-    classes: int,
-    records: Sequence[Mapping[str, Any]],
-    finished: Collection[str],
-) -> None:
-    """`records` are the lines of `metrics.jsonl`, and `finished` names stages."""
-    stages = []
+def write_report(folder: RunFolder, pictures: Pictures, seed: int) -> None:
+    recipe, records, stages = public_recipe(asdict(folder.recipe)), folder.records(), []
+    finished, classes = [stage.name for stage in folder.finished()], len(pictures.classes)
     for settings in recipe["stages"]:
         own = [record for record in records if record["stage"] == settings["name"]]
         train, val = ([record for record in own if record["kind"] == kind] for kind in ("train", "val"))
         state = "finished" if settings["name"] in finished else "unfinished" if own else "not begun"
         charts = _charts(train, val, classes if settings["regress"] == "none" else None) if train else []
         stages.append({"settings": settings, "state": state, "last": val[-1] if val else None, "charts": charts})
-    skipped = {short_path(record["path"]): record["reason"] for record in records if record["kind"] == "skipped"}
+    skipped = {short_path(path): reason for path, reason in folder.skipped().items()}
     edges = {"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM}
     columns = {key: f"{name} error" for key, name in ERRORS.items()}
     columns |= {key + WITHOUT_LEAKS: f"{heading} without leaks" for key, heading in columns.items()}
     errors = {key: heading for key, heading in columns.items() if any(key in record for record in records)}
+    data = f"{describe_data(pictures)} Seed {seed}."
     values = {"name": recipe["name"], "data": data, "stages": stages, "errors": errors, "skipped": skipped}
-    write_page(path, "training.html", **values, plot=edges)
+    write_page(folder.path / REPORT, "training.html", **values, plot=edges)
 
 
 def _charts(train: Sequence[Mapping[str, Any]], val: Sequence[Mapping[str, Any]], classes: int | None) -> list[Chart]:
@@ -94,3 +99,64 @@ def _round_gap(span: float) -> float:
     """1, 2 or 5 times a power of ten that cuts `span` into five parts at most."""
     power = 10.0 ** math.floor(math.log10(span / 5))
     return next(factor * power for factor in (1, 2, 5, 10, 20) if 5 * factor * power >= span)
+
+
+def describe_data(pictures: Pictures) -> str:
+    samples = "boxes" if pictures.truths else "pictures"
+    source = " (held out from the training pictures, as there is no val split)" if pictures.held_out else ""
+    sentences = [
+        f"{describe_classes(pictures.classes)}.",
+        f"{len(pictures.train):,} training {samples} and {len(pictures.val):,} for validation{source}.",
+    ]
+    if pictures.leaked:
+        sentences.append(
+            f"Validation pictures with a copy or their group in training: {len(pictures.leaked):,}, such as "
+            f"{short_path(min(pictures.leaked))}."
+        )
+    elif copies := [size for size in Counter(pictures.survey.copies.values()).values() if size > 1]:
+        sentences.append(f"Copies of one picture lie on one side: {sum(copies):,} files, in {len(copies):,} sets.")
+    return " ".join(sentences)
+
+
+def describe_stage(stage: Stage, length: int) -> str:
+    return (
+        f"{stage.name}: {stage.model} from {_STARTS[stage.start]}, S={'–'.join(map(str, stage.short_side))}, "
+        f"{'at most ' if stage.schedule == 'plateau' else ''}{length:,} steps of {stage.batch}, "
+        f"learning rate {stage.learning_rate:g} ({stage.schedule})"
+    )
+
+
+def describe_scores(scores: Mapping[str, float]) -> str:
+    def errors(suffix: str) -> str:
+        return ", ".join(f"{name} error {scores[key + suffix]:.1%}" for key, name in ERRORS.items() if key in scores)
+
+    whole = f"{errors('')}, loss {scores['loss']:.3f} on {scores['images']:,} validation pictures"
+    if (clean := scores.get(f"images{WITHOUT_LEAKS}")) is None:
+        return whole
+    if not clean:
+        return f"{whole}, which says nothing of new pictures: each has a copy or its group in training"
+    return f"{whole}; {errors(WITHOUT_LEAKS)} on the {clean:,} without a copy or their group in training"
+
+
+def describe_plan(
+    recipe: Recipe, pictures: Pictures, rates: Mapping[str, float], done: Sequence[Stage]
+) -> Iterator[str]:
+    yield describe_data(pictures)
+    total = 0.0
+    for stage in recipe.stages:
+        length = stage.length(len(pictures.train))
+        yield describe_stage(stage, length)
+        if stage in done:
+            yield "  already finished"
+        else:
+            seconds = length * stage.batch / rates[stage.name]
+            total += seconds
+            yield f"  {_duration(seconds)} at a measured {rates[stage.name]:,.1f} images/s"
+    yield f"In all: about {_duration(total)}, without validation and start-up."
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} seconds"

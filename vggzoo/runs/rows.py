@@ -1,8 +1,8 @@
 """A .npy file with a row for each picture, which survives a kill and never computes a row twice.
 
-A row is known by a key, the hash of the picture's content, and carries a seal, a checksum over the key, the row and
+A row is known by a key, the hash of the picture's content, and carries a checksum over the key, the row and
 everything that the row depends on. New rows are appended to a journal. At the end, the file is put together from the
-journal and from its own last version. A row whose seal does not fit is computed again, and that one rule covers
+journal and from its own last version. A row whose checksum does not fit is computed again, and that one rule covers
 changed settings, torn writes and edited files.
 """
 
@@ -10,20 +10,29 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from io import BytesIO
+from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from vggzoo.errors import RunError
+from vggzoo.boxes import Box
+from vggzoo.data.files import Content, contents_of, stamp_of
+from vggzoo.data.images import UnreadableImage
+from vggzoo.distributed import Ranks
+from vggzoo.errors import DataError, RunError
 from vggzoo.files import replacing
+from vggzoo.parallel import closed
 
 _FORMAT = 1
-_KEY, _SEAL = 16, 8
-_LABEL = _KEY + _SEAL
+_KEY, _CHECKSUM = 16, 8
+_LABEL = _KEY + _CHECKSUM
+
+_ATTEMPTS = 4  # at a file that changes while it is read
 
 
 def key_of(*identity: object) -> bytes:
@@ -31,14 +40,14 @@ def key_of(*identity: object) -> bytes:
 
 
 class RowStore(ExitStack):
-    """Rows of `width` float32 numbers, valid under the `terms` given, which must be JSON."""
+    """Rows of `width` float32 numbers, valid under the `settings` given, which must be JSON."""
 
-    def __init__(self, path: Path, width: int, terms: object) -> None:
+    def __init__(self, path: Path, width: int, settings: object) -> None:
         super().__init__()
         self.path, self.width, self._size = path, width, 4 * width
-        self._terms = hashlib.sha256(json.dumps([_FORMAT, width, terms], sort_keys=True).encode()).digest()
+        self._settings = hashlib.sha256(json.dumps([_FORMAT, width, settings], sort_keys=True).encode()).digest()
         self._labels = path.with_name(f".{path.stem}.labels")
-        self._journal_path = path.with_name(f".{path.stem}.{self._terms.hex()[:12]}.journal")
+        self._journal_path = path.with_name(f".{path.stem}.{self._settings.hex()[:12]}.journal")
         self._places: dict[bytes, tuple[BinaryIO, int]] = {}
 
     def __enter__(self) -> "RowStore":
@@ -74,8 +83,8 @@ class RowStore(ExitStack):
         self._journal_path.unlink()
 
     def _rewrite(self, keys: Sequence[bytes], dependents: Sequence[Path]) -> None:
-        with replacing(self._labels) as labels_draft, replacing(self.path) as rows_draft:
-            with rows_draft.open("wb") as rows, labels_draft.open("wb") as labels:
+        with replacing(self._labels) as new_labels, replacing(self.path) as new_rows:
+            with new_rows.open("wb") as rows, new_labels.open("wb") as labels:
                 rows.write(self._header(len(keys)))
                 for key in keys:
                     data = self._read(*self._places[key])
@@ -91,7 +100,7 @@ class RowStore(ExitStack):
         return header.getvalue()
 
     def _adopt(self, label: bytes, file: BinaryIO, offset: int) -> bytes | None:
-        """A stored row's key, if its seal fits."""
+        """A stored row's key, if its checksum fits."""
         key = label[:_KEY]
         if label != self._label(key, self._read(file, offset)):
             return None
@@ -99,7 +108,7 @@ class RowStore(ExitStack):
         return key
 
     def _label(self, key: bytes, data: bytes) -> bytes:
-        return key + hashlib.sha256(self._terms + key + zlib.crc32(data).to_bytes(4)).digest()[:_SEAL]
+        return key + hashlib.sha256(self._settings + key + zlib.crc32(data).to_bytes(4)).digest()[:_CHECKSUM]
 
     def _read(self, file: BinaryIO, offset: int) -> bytes:
         file.seek(offset)
@@ -126,3 +135,85 @@ class RowStore(ExitStack):
             f"Cannot write to {self.path.parent}: {error.strerror}. "
             "The rows computed so far are kept: put that right, and run the same command again."
         )
+
+
+class Item(NamedTuple):
+    """What one row is about: a picture, and perhaps a box in it."""
+
+    file: Path
+    box: Box | None = None
+
+
+Compute = Callable[[Sequence[Item]], Iterator[np.ndarray | UnreadableImage]]
+Progress = Callable[[int, int], None]
+"""Told how many rows have been computed, and of how many."""
+
+
+@dataclass(frozen=True)
+class RowFile:
+    """A file of rows, and how to compute them."""
+
+    path: Path
+    width: int
+    settings: object
+    """Everything that a row depends on, apart from its picture, as JSON."""
+    compute: Compute
+    dependents: Sequence[Path]
+    """Files that describe the rows. If those change, these are removed."""
+
+
+@dataclass(frozen=True)
+class Filled:
+    kept: list[int]
+    """The items that have a row, in the rows' order."""
+    contents: list[Content]
+    """Of each row's file."""
+    skipped: dict[int, str]
+    """The other items, each with the reason."""
+    computed: int
+
+
+def fill(
+    file: RowFile, items: Sequence[Item], contents: Sequence[Content], ranks: Ranks, strict: bool, progress: Progress
+) -> Filled:
+    """Compute the rows that the file lacks. With `strict`, an unreadable picture is an error.
+
+    `contents` are those of the items' files. Meanwhile the other ranks call `share_out`.
+    """
+    failures: dict[bytes, UnreadableImage] = {}
+    computed = set()
+    with RowStore(file.path, file.width, file.settings) as store:
+        for attempt in count():
+            keys = [key_of(content.sha256, item.box) for content, item in zip(contents, items, strict=True)]
+            missing = {key: index for index, key in enumerate(keys) if key not in store and key not in failures}
+            if attempt and not missing:
+                break
+            todo = [Item(items[index].file.absolute(), items[index].box) for index in missing.values()]
+            if attempt == _ATTEMPTS:
+                raise DataError(f"{todo[0].file} keeps changing. Run the same command again when it is written.")
+            progress(0, len(missing))
+            with closed((Ranks() if attempt else ranks).share_out(file.compute, todo, file.settings)) as results:
+                for done, (key, item, result) in enumerate(zip(missing, todo, results, strict=True), start=1):
+                    progress(done, len(missing))
+                    if stamp_of(item.file) != contents[missing[key]].stamp:
+                        continue  # what was decoded may not be what was hashed
+                    if not isinstance(result, UnreadableImage):
+                        store.add(key, result)
+                        computed.add(key)
+                    elif ranks.size > 1 and not isinstance(list(file.compute([item])).pop(), UnreadableImage):
+                        raise RunError(
+                            f"Only rank 0 can read {result.name}. Put the data at one path on every machine."
+                        )
+                    elif strict:
+                        raise result
+                    else:
+                        failures[key] = result
+            files = [item.file for item in items]
+            contents = contents_of(files, known=dict(zip(files, contents, strict=True)))
+
+        kept = [index for index, key in enumerate(keys) if key not in failures]
+        if not kept:
+            raise DataError(f"None of the pictures can be read. {next(iter(failures.values()))}")
+        store.finish([keys[index] for index in kept], file.dependents)
+    skipped = {index: failures[key].reason for index, key in enumerate(keys) if key in failures}
+    return Filled(kept, [contents[index] for index in kept], skipped, sum(keys[index] in computed for index in kept))

@@ -2,24 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
+from timm.scheduler import CosineLRScheduler, MultiStepLRScheduler
 from timm.utils import ModelEmaV3, distribute_bn
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from vggzoo.models.names import named_layers
-from vggzoo.training.forward import CropNet, frozen_trunk, net_input
-from vggzoo.training.fused import compiled
+from vggzoo.distributed import Ranks
+from vggzoo.models.layers import named_layers
+from vggzoo.paper import CROP
+from vggzoo.training.forward import CropNet, compiled, frozen_trunk, net_input
+from vggzoo.training.init import freeze
 from vggzoo.training.loader import Batch
-from vggzoo.training.objective import Classification
-from vggzoo.training.ranks import Ranks
+from vggzoo.training.objective import Classification, Regression
 from vggzoo.training.recipe import Stage
-from vggzoo.training.regression import Regression
-from vggzoo.training.starts import freeze
-from vggzoo.weights.record import CROP
 
 _MICRO_BATCH_OFF_GPU = 16  # a CPU gains nothing from more, and D then needs about 4 GB
 _LARGEST_MAP = 2**31  # elements; cuDNN's quick kernels index with 32 bits
@@ -124,3 +125,39 @@ def fitting_batch(model: Any, device: torch.device, dtype: torch.dtype) -> int:
     # Beside the weights come their gradients, momentum, average, bf16 copies and the buckets that ranks exchange.
     free = 0.8 * torch.cuda.mem_get_info(device)[0] - 6 * sum(weights.nbytes for weights in model.parameters())
     return max(1, min(int(free / ((sum(maps) + 2 * max(maps)) * dtype.itemsize)), _LARGEST_MAP // max(maps)))
+
+
+@dataclass
+class Plateau:
+    """Section 3.1's rule: divide the rate by 10 when validation stops improving. It is all the state a schedule has."""
+
+    best: float | None = None
+    waited: int = 0
+    drops: list[int] = field(default_factory=list)
+    """The first step at each lower rate."""
+    exhausted: bool = False
+    """It has stopped improving at the last rate too."""
+
+    def observe(self, stage: Stage, step: int, error: float) -> None:
+        if self.best is None or error < self.best - stage.min_gain:
+            self.best, self.waited = error, 0
+            return
+        self.waited += 1
+        if self.waited == stage.patience:
+            self.waited, self.exhausted = 0, len(self.drops) == stage.drops
+            if not self.exhausted:
+                self.drops.append(step)
+
+
+def set_rate(optimiser: Optimizer, stage: Stage, length: int, step: int, plateau: Plateau) -> float:
+    """Give the optimiser the rate of `step`, which counts from 0 in a stage of `length` steps, and return it."""
+    warmup = round(stage.warmup * length)
+    first = stage.learning_rate / (warmup + 1)
+    shared = {"warmup_t": warmup, "warmup_lr_init": first, "warmup_prefix": False, "t_in_epochs": False}
+    if stage.schedule == "cosine":
+        CosineLRScheduler(optimiser, max(2, length), **shared).step_update(step)  # type: ignore[arg-type]
+    else:
+        drops = plateau.drops if stage.schedule == "plateau" else [round(share * length) for share in stage.drop_at]
+        counted_from_one = sorted(drop + 1 for drop in drops)
+        MultiStepLRScheduler(optimiser, counted_from_one, 0.1, **shared).step_update(step)  # type: ignore[arg-type]
+    return optimiser.param_groups[0]["lr"]

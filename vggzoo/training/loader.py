@@ -1,7 +1,8 @@
 """From requests to batches on the device.
 
 Worker processes write into a ring of shared memory that lasts the whole run. PyTorch's own loader maps fresh memory for
-each batch and copies it twice, and at 5,000 pictures a second the cores have no time for that.
+each batch and copies it twice, and at 5,000 pictures a second the cores have no time for that. Resizing is a third of a
+worker's time, so a GPU does that too, with Pillow's antialiased bilinear filter.
 """
 
 import os
@@ -17,21 +18,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vggzoo.boxes import clipped, encode, mirrored
 from vggzoo.data.datasets import Sample
 from vggzoo.errors import RunError
-from vggzoo.localisation import boxes
-from vggzoo.machine import core_share
-from vggzoo.training import cutting
-from vggzoo.training.fused import compiled
+from vggzoo.paper import CROP
+from vggzoo.parallel import core_share
+from vggzoo.training.augment import MOST_SHRINKING, PATCH_BYTES, Frame, Order, Patch, WorkerContext, fill, start_worker
+from vggzoo.training.forward import compiled
 from vggzoo.training.pictures import Pictures
-from vggzoo.training.resampling import filters, resample
 from vggzoo.training.sampling import Request
-from vggzoo.weights.record import CROP
 
 _TASK = 16  # pictures that a worker takes at a time
 _TASKS_AHEAD = 4  # for each worker
 
-_Done = tuple[int, list[cutting.Patch], list[cutting.Frame | str]]
+_Done = tuple[int, list[Patch], list[Frame | str]]
+
+_TAPS = 2 * MOST_SHRINKING
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Batch:
     skipped: dict[str, str]
     """The path of each such picture, and the reason."""
     samples: list[Sample]
-    frames: list[cutting.Frame | None]
+    frames: list[Frame | None]
     targets: Tensor
     """(n, 4): what a regressor should give for each sample's box, once the crop is flipped. Zeros without boxes."""
 
@@ -66,16 +68,16 @@ class Loader(AbstractContextManager["Loader"]):
         self._root, self._reading, self._device = str(pictures.root), pictures.reading, device
         self._numbers = {name: number for number, name in enumerate(pictures.classes)}
         self._finish = not (device.type == "cuda" if resize_on_device is None else resize_on_device)
-        self._picture_bytes = 3 * CROP**2 if self._finish else cutting.PATCH_BYTES
+        self._picture_bytes = 3 * CROP**2 if self._finish else PATCH_BYTES
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._resample = compiled(resample, device)
 
         slot = _TASK * self._picture_bytes
         self._slots = range(0, workers * _TASKS_AHEAD * slot, slot)
-        context = cutting.WorkerContext()
+        context = WorkerContext()
         shared = context.RawArray("B", self._slots.stop)
         self._ring = torch.frombuffer(shared, dtype=torch.uint8)
-        self._pool = ProcessPoolExecutor(workers, context, cutting.start_worker, (shared,))
+        self._pool = ProcessPoolExecutor(workers, context, start_worker, (shared,))
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -111,17 +113,17 @@ class Loader(AbstractContextManager["Loader"]):
             rows = zip(request.samples, request.short_sides.tolist(), request.places.tolist(), strict=True)
             orders = [
                 # pathlib would take a tenth of a core here
-                cutting.Order(os.path.join(self._root, s.path), side, x, y, _centre(s) if request.on_boxes else None)  # noqa: PTH118
+                Order(os.path.join(self._root, s.path), side, x, y, _centre(s) if request.on_boxes else None)  # noqa: PTH118
                 for s, side, (x, y) in rows
             ]
             for start in range(0, len(orders), _TASK):
                 slot, task = next(slots), orders[start : start + _TASK]
-                yield slot, self._pool.submit(cutting.fill, slot, task, self._reading, self._finish)
+                yield slot, self._pool.submit(fill, slot, task, self._reading, self._finish)
 
     def _assemble(self, request: Request, done: Iterator[_Done]) -> Batch:
         count, filled = len(request.samples), 0
-        patches: list[cutting.Patch] = []
-        outcomes: list[cutting.Frame | str] = []
+        patches: list[Patch] = []
+        outcomes: list[Frame | str] = []
         # The copies wait for their own stream alone, so they overlap the steps that the device is still working on.
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             packed = torch.empty(count * self._picture_bytes, dtype=torch.uint8, device=self._device)
@@ -157,11 +159,40 @@ def _centre(sample: Sample) -> tuple[float, float] | None:
     return ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2) if box else None
 
 
-def _targets(request: Request, frames: list[cutting.Frame | None]) -> np.ndarray:
+def _targets(request: Request, frames: list[Frame | None]) -> np.ndarray:
     """Each box is carried through the rescaling, the crop and the flip. It is not cut to the crop."""
     targets = np.zeros((len(frames), 4), np.float32)
     for row, (sample, frame) in enumerate(zip(request.samples, frames, strict=True)):
         if sample.box and frame:
-            box = (boxes.clipped(np.array(sample.box), frame.size) - frame.corner * 2) / (frame.steps * 2)
-            targets[row] = boxes.encode(boxes.mirrored(box, CROP) if request.flips[row] else box)
+            box = (clipped(np.array(sample.box), frame.size) - frame.corner * 2) / (frame.steps * 2)
+            targets[row] = encode(mirrored(box, CROP) if request.flips[row] else box)
     return targets
+
+
+def filters(patches: Tensor) -> tuple[Tensor, Tensor]:
+    """For `cutting.Patch` rows (n, 6): the bytes that each column and row of a crop reads, and with which weights.
+
+    Both are (n, 2, taps, 224), columns first. The bytes count from the patch's start.
+    """
+    size, corner, step = (patches[:, at : at + 2, None, None] for at in (0, 2, 4))
+    reach = step.clamp(min=1)
+    centres = corner + step * torch.arange(0.5, CROP, device=patches.device)
+    taps = (centres - reach + 0.5).floor() + torch.arange(_TAPS, device=patches.device)[:, None]
+    weights = (1 - (taps + 0.5 - centres).abs() / reach).clamp(min=0) * ((taps >= 0) & (taps < size))
+    places = 3 * taps.clamp(min=0).minimum(size - 1)
+    places[:, 1] *= size[:, 0]
+    return places.int(), weights / weights.sum(2, keepdim=True)
+
+
+def resample(packed: Tensor, starts: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """The crops, uint8 (n, 224, 224, 3), of RGB patches that begin at `starts` in `packed`."""
+    channels = starts[:, None, None, None] + torch.arange(3, device=packed.device, dtype=starts.dtype)
+    total = packed.new_zeros((), dtype=torch.float32)
+    for row in range(_TAPS):
+        lines = channels + places[:, 1, row, :, None, None]
+        line = sum(
+            packed[lines + places[:, 0, column, None, :, None]] * weights[:, 0, column, None, :, None]
+            for column in range(_TAPS)
+        )
+        total = total + line * weights[:, 1, row, :, None, None]
+    return (total + 0.5).to(torch.uint8)

@@ -13,16 +13,15 @@ from torch import Tensor
 from vggzoo.data.datasets import Sample
 from vggzoo.errors import DataError, RunError
 from vggzoo.metrics import WITHOUT_LEAKS
-from vggzoo.training.colours import Colours
-from vggzoo.training.learner import Learner, fitting_batch
+from vggzoo.runs.results import Record
+from vggzoo.training.learner import Learner, Plateau, fitting_batch, set_rate
 from vggzoo.training.loader import Batch
-from vggzoo.training.objective import Classification
+from vggzoo.training.objective import Classification, Regression
+from vggzoo.training.pictures import Colours
 from vggzoo.training.recipe import Stage
-from vggzoo.training.regression import Regression
 from vggzoo.training.sampling import Sampler
-from vggzoo.training.schedule import Plateau, set_rate
 from vggzoo.training.session import Session, Stopped
-from vggzoo.training.store import Record, RunFolder
+from vggzoo.training.store import RunFolder
 
 _GPU_ROUND = 20  # steps between looks at the loss, since each look leaves the GPU with nothing queued
 _STUCK_STEPS, _STUCK_MARGIN = 100, 0.01

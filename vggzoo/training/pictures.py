@@ -1,7 +1,9 @@
-"""Which pictures a run learns from, and which judge it. The test split is never opened."""
+"""The pictures that a run learns from and is judged on, their copies and their colours. `test` is never opened."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from itertools import chain, compress
@@ -9,12 +11,47 @@ from pathlib import Path
 
 import numpy as np
 
+from vggzoo.boxes import Truth
 from vggzoo.data.datasets import Dataset, Sample
-from vggzoo.data.reading import PixelRange, Reading
+from vggzoo.data.files import Content, contents_of
+from vggzoo.data.images import AS_SEEN, PixelRange, Reading, UnreadableImage, size_as_read
+from vggzoo.data.samples import truths_of
 from vggzoo.errors import DataError
-from vggzoo.localisation.scoring import Truth, truths_of
+from vggzoo.splits.copies import find_copies
 from vggzoo.splits.splitter import hold_out, link
-from vggzoo.training.survey import Survey, survey_of
+
+_MOST_FOR_MEANS = 50_000
+
+_GRID = (32, 32)
+
+
+@dataclass(frozen=True)
+class Survey:
+    reading: Reading = AS_SEEN
+    contents: Mapping[str, Content] = field(default_factory=dict)
+    """By each picture's path."""
+    copies: Mapping[str, int] = field(default_factory=dict)
+    """A number for each picture, which its copies share."""
+    holds_copies_together: bool = True
+    """False for a run of format 1, which held pictures out without looking for copies."""
+
+
+def survey_of(dataset: Dataset, pixel_range: PixelRange | None, earlier: Survey | None) -> Survey:
+    """What an `earlier` survey found stands, so that a run keeps its split on any machine. Only contents are new."""
+    files = {sample.path: dataset.file(sample) for sample in dataset.samples}
+    known = {dataset.root / path: content for path, content in earlier.contents.items()} if earlier else None
+    contents = dict(zip(files, contents_of(list(files.values()), known), strict=True))
+    if earlier and not pixel_range:
+        reading = replace(earlier.reading, as_stored=dataset.as_stored)
+    else:
+        reading = Reading.of(list(files.values()), dataset.as_stored, pixel_range)
+    survey = replace(earlier or Survey(), reading=reading, contents=contents)
+
+    val = dataset.subset("val")
+    if (earlier and earlier.contents) or (val.samples and val.is_benchmark):  # ILSVRC's split stays the paper's
+        return survey
+    copies = find_copies(list(files.values()), [content.sha256 for content in contents.values()], reading)
+    return replace(survey, copies=dict(zip(files, copies.tolist(), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -124,3 +161,42 @@ def _hold_out(samples: Sequence[Sample], survey: Survey, seed: int) -> tuple[tup
 def _leaked(train: Sequence[Sample], val: Sequence[Sample], survey: Survey) -> frozenset[str]:
     groups = _groups([*train, *val], survey.copies)
     return frozenset(sample.path for sample in compress(val, np.isin(groups[len(train) :], groups[: len(train)])))
+
+
+def mean_boxes(dataset: Dataset) -> dict[str, list[float]]:
+    """Each box needs its picture's header, so of a very large set only evenly spaced ones count."""
+    fractions = defaultdict(list)
+    for sample in dataset.samples[:: -(-len(dataset.samples) // _MOST_FOR_MEANS)]:
+        with suppress(UnreadableImage):
+            size = size_as_read(dataset.file(sample), dataset.as_stored)
+            fractions[str(sample.label)].append(np.array(sample.box) / (size * 2))
+    return {name: np.mean(boxes, axis=0).tolist() for name, boxes in sorted(fractions.items())}
+
+
+@dataclass(frozen=True)
+class Colours:
+    """Statistics of RGB in 0–1."""
+
+    mean: list[float]
+    deviation: list[float]
+    axes: list[list[float]]
+    """A row for each principal component: the eigenvector times its eigenvalue."""
+
+
+def measure_colours(pictures: Pictures, most: int = 4096) -> Colours:
+    """From a grid of pixels in each of at most `most` training pictures, spread evenly through the set."""
+
+    def grid(sample: Sample) -> np.ndarray:
+        try:
+            image = pictures.reading.image(pictures.root / sample.path)
+        except UnreadableImage:  # the loader reports it
+            return np.empty((0, 3), np.uint8)
+        return np.asarray(image.resize(_GRID, resample=0)).reshape(-1, 3)  # averaging would shrink the variance
+
+    with ThreadPoolExecutor(8) as pool:
+        pixels = np.concatenate(list(pool.map(grid, pictures.train[:: -(-len(pictures.train) // most)]))) / 255
+    if not len(pixels):
+        raise DataError(f"None of the training pictures in {pictures.root} can be read. Are they damaged?")
+    values, vectors = np.linalg.eigh(np.cov(pixels.T))
+    axes = (vectors * values).T[::-1]
+    return Colours(pixels.mean(0).tolist(), pixels.std(0).clip(1 / 255).tolist(), axes.tolist())

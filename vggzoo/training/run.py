@@ -1,22 +1,23 @@
-"""A recipe's stages, one after another."""
+"""A recipe's stages, one after another: run, or timed for an estimate."""
 
-from contextlib import ExitStack
-from dataclasses import asdict
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from vggzoo.data.datasets import Dataset
 from vggzoo.errors import RunError
 from vggzoo.files import exclusive
-from vggzoo.localisation.trained import Trained, mean_boxes
-from vggzoo.training.colours import Colours
-from vggzoo.training.loop import StageLoop
-from vggzoo.training.pictures import Pictures
+from vggzoo.models.load import public_recipe, resolve
+from vggzoo.training.init import outputs_of, starting_model
+from vggzoo.training.learner import fitting_batch
+from vggzoo.training.loop import StageLoop, Stepper
+from vggzoo.training.pictures import Colours, Pictures, mean_boxes, measure_colours
 from vggzoo.training.recipe import Recipe, Stage
-from vggzoo.training.session import Listener, Machine, Session, noting_signals, opened
-from vggzoo.training.starts import outputs_of, starting_model
+from vggzoo.training.session import Listener, Machine, Session, Silent, noting_signals, opened
 from vggzoo.training.store import CLASSIFIER, RunFolder
-from vggzoo.weights.folder import public_recipe, read_config, save_folder, without_folders
+from vggzoo.weights.folder import LocaliserFile, read_config, save_folder
 
 
 def train(
@@ -34,7 +35,7 @@ def train(
     """
     folder = RunFolder(out, recipe)
     with ExitStack() as held:
-        session = held.enter_context(opened(recipe, pictures, seed, machine or Machine(), listener or Listener()))
+        session = held.enter_context(opened(recipe, pictures, seed, machine or Machine(), listener or Silent()))
         ranks = session.ranks
         ranks.on_first(lambda: held.enter_context(exclusive(out)))
         colours = ranks.on_first(lambda: folder.claim(pictures, seed))
@@ -55,9 +56,8 @@ def train(
         ranks.on_first(lambda: folder.checkpoint.unlink(missing_ok=True))
         if is_localiser:
             boxes = Dataset(pictures.root, pictures.train, pictures.reading.as_stored)
-            ranks.on_first(lambda: Trained(CLASSIFIER, mean_boxes(boxes)).save(out))
-        kept = filter(folder.is_finished, recipe.stages)
-        return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in kept}
+            ranks.on_first(lambda: LocaliserFile(CLASSIFIER, mean_boxes(boxes)).save(out))
+        return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in folder.finished()}
 
 
 def _check_ranks_agree(session: Session, recipe: Recipe, folder: RunFolder) -> None:
@@ -97,7 +97,29 @@ def _run_stage(
 def _origin(recipe: Recipe, stage: Stage, pictures: Pictures, inherited: dict[str, Any]) -> str:
     if stage.start in ("previous", "shallower"):
         return str(inherited["description"])
-    work = f'Trained by the vggzoo recipe "{recipe.name}" on {len(pictures.train):,} pictures'
+    work = f'LocaliserFile by the vggzoo recipe "{recipe.name}" on {len(pictures.train):,} pictures'
     if stage.start == "random":
         return f"{work}, from random weights"
-    return f"{work}, from earlier weights ({inherited.get('description') or without_folders(stage.model)})"
+    return f"{work}, from earlier weights ({inherited.get('description') or resolve(stage.model).title})"
+
+
+def measure_rates(recipe: Recipe, pictures: Pictures, machine: Machine) -> dict[str, float]:
+    """Each stage's pictures a second, over all ranks, with the real loader. Nothing is written or downloaded."""
+    with opened(recipe, pictures, 0, machine, Silent()) as session:
+        colours = measure_colours(pictures, most=32)
+        return {stage.name: _rate(session, stage, colours) for stage in recipe.stages}
+
+
+def _rate(session: Session, stage: Stage, colours: Colours) -> float:
+    stage = replace(stage, start="random", init="glorot", learning_rate=0.0)
+    model = starting_model(stage, session.pictures.classes, colours, None, 0)
+    warm, timed = (10, 30) if session.device.type == "cuda" else (1, 2)
+    if session.device.type != "cuda":  # a whole batch could take minutes, and its pieces are all alike
+        piece = session.machine.micro_batch or fitting_batch(model, session.device, session.dtype)
+        stage = replace(stage, batch=min(stage.batch, max(2, piece) * session.ranks.size))
+    stepper = Stepper(session, stage, model, colours)
+    with closing(session.loader.batches(stepper.sampler.training(range(warm + timed)))) as batches:
+        for steps in (warm, timed):
+            began = time.monotonic()
+            [stepper.step(batches) for _ in range(steps)][-1].item()
+    return timed * stage.batch / (time.monotonic() - began)

@@ -12,9 +12,8 @@ from zlib import crc32
 import numpy as np
 
 from vggzoo.data.datasets import Sample
-from vggzoo.training.colours import Colours
-from vggzoo.training.pictures import Pictures
-from vggzoo.training.ranks import Ranks
+from vggzoo.distributed import Ranks
+from vggzoo.training.pictures import Colours, Pictures
 from vggzoo.training.recipe import Stage
 
 _ORDER, _MIXUP, _DROPOUT = range(3)

@@ -5,19 +5,20 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch._dynamo.exc import ShortenTraceback
 
 from vggzoo.devices import choose_device, choose_dtype
+from vggzoo.distributed import Ranks, joined
 from vggzoo.errors import RunError, SettingError
-from vggzoo.machine import align_torch
+from vggzoo.parallel import align_torch
+from vggzoo.runs.results import Record
+from vggzoo.training.init import check_models
 from vggzoo.training.loader import Loader, default_workers
 from vggzoo.training.pictures import Pictures
-from vggzoo.training.ranks import Ranks, joined
 from vggzoo.training.recipe import Recipe, Stage
-from vggzoo.training.starts import check_models
-from vggzoo.training.store import Record
 from vggzoo.weights.hub import first_line
 
 
@@ -34,8 +35,8 @@ class Machine:
     checkpoint_seconds: float = 600
 
 
-class Listener:
-    """Hears how a run goes, on rank 0. This one ignores it all."""
+class Listener(Protocol):
+    """Hears how a run goes, on rank 0."""
 
     def began(self, stage: Stage, step: int, length: int) -> None:
         """A stage starts, or resumes at `step`."""
@@ -45,6 +46,10 @@ class Listener:
 
     def remark(self, text: str) -> None:
         """Something that the user should know."""
+
+
+class Silent:
+    began = recorded = remark = staticmethod(lambda *_, **__: None)
 
 
 class Stopped(Exception):
@@ -82,7 +87,7 @@ def opened(recipe: Recipe, pictures: Pictures, seed: int, machine: Machine, list
             if stage.batch < ranks.size * (2 if stage.mixup else 1):
                 raise SettingError(f"A batch of {stage.batch} is too small to share among {ranks.size} ranks.")
         try:
-            yield Session(pictures, seed, machine, device, dtype, ranks, loader, Listener() if ranks.rank else listener)
+            yield Session(pictures, seed, machine, device, dtype, ranks, loader, Silent() if ranks.rank else listener)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"{device} ran out of memory. Repeat the command with a smaller --micro-batch; the batch is kept."

@@ -7,26 +7,23 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
-from vggzoo.data.reading import UNRECORDED, Reading
+from vggzoo.data.files import Content
+from vggzoo.data.images import UNRECORDED, Reading
 from vggzoo.errors import RunError
-from vggzoo.files import replacing, write_text
-from vggzoo.runs.contents import Content
-from vggzoo.runs.folder import write_lines
-from vggzoo.training.colours import Colours, measure_colours
-from vggzoo.training.pictures import Pictures
+from vggzoo.files import replacing, write_lines, write_text
+from vggzoo.runs.job import require_free
+from vggzoo.runs.results import Record
+from vggzoo.training.pictures import Colours, Pictures, Survey, measure_colours
 from vggzoo.training.recipe import Recipe, Stage
-from vggzoo.training.survey import Survey
 from vggzoo.weights.hub import CONFIG, WEIGHTS
 from vggzoo.weights.tensors import load_tensors, save_tensors
 
 FORMAT = 2
 """Of `run.json` and `pictures.jsonl`."""
 CHECKPOINT_FORMAT = 1
-Record = dict[str, Any]
 
 CLASSIFIER = "classifier"
 """The folder of a localiser's own copy of its classifier."""
@@ -35,20 +32,23 @@ _OVERWRITTEN = (CONFIG, WEIGHTS, CLASSIFIER, "checkpoint.safetensors", "metrics.
 
 class RunFolder:
     def __init__(self, path: Path, recipe: Recipe) -> None:
-        self.path, self._recipe = path, recipe
+        self.path, self.recipe = path, recipe
         self.description, self.checkpoint = path / "run.json", path / "checkpoint.safetensors"
         self._metrics, self._pictures = path / "metrics.jsonl", path / "pictures.jsonl"
 
     def model(self, stage: Stage) -> Path:
         """Where a stage leaves its weights. The last one's are the run's, so the folder itself is a model."""
-        return self.path if stage == self._recipe.stages[-1] else self.path / "stages" / stage.name
+        return self.path if stage == self.recipe.stages[-1] else self.path / "stages" / stage.name
 
     def is_finished(self, stage: Stage) -> bool:
         return (self.model(stage) / CONFIG).is_file()
 
+    def finished(self) -> list[Stage]:
+        return list(filter(self.is_finished, self.recipe.stages))
+
     def stages_done(self) -> int:
         """Up to the last finished one. The folders of those before it may have been deleted."""
-        stages = self._recipe.stages
+        stages = self.recipe.stages
         done = max((number for number, stage in enumerate(stages, 1) if self.is_finished(stage)), default=0)
         for before, stage in pairwise(stages[done:]):
             if self.load_checkpoint(stage):
@@ -64,8 +64,8 @@ class RunFolder:
             raise RunError(f"The localiser needs its classifier, {self.model(stage)}. Put that folder back.")
         kept.mkdir(exist_ok=True)
         for name in (WEIGHTS, CONFIG):
-            with replacing(kept / name) as draft:
-                shutil.copyfile(self.model(stage) / name, draft)
+            with replacing(kept / name) as temporary:
+                shutil.copyfile(self.model(stage) / name, temporary)
 
     def survey(self) -> Survey | None:
         """That of the work which the folder holds, if any."""
@@ -109,8 +109,7 @@ class RunFolder:
 
     def _stored(self) -> Record | None:
         if not self.description.is_file():
-            if any((self.path / name).exists() for name in (*_OVERWRITTEN, self._pictures.name)):
-                raise RunError(f"{self.path} holds the results of something else. Choose another --out.")
+            require_free(self.path, "train", (*_OVERWRITTEN, self._pictures.name))
             return None
         with _reading(self.description):
             stored = json.loads(self.description.read_bytes())
@@ -124,14 +123,14 @@ class RunFolder:
         """The pictures that are not what they were. Until the run ends, one that could not be read may be put right."""
         then, now = (self.survey() or Survey()).contents, pictures.survey.contents
         changed = [path for path in now if path in then and then[path].sha256 != now[path].sha256]
-        if changed and not self.is_finished(self._recipe.stages[-1]):
+        if changed and not self.is_finished(self.recipe.stages[-1]):
             unreadable = self.skipped()
             return [path for path in changed if path not in unreadable]
         return changed
 
     def _describe(self, pictures: Pictures, seed: int) -> Record:
         data = {"data": pictures.summary(), "reading": pictures.reading.record()}
-        return {"format": FORMAT, "recipe": asdict(self._recipe), "seed": seed, **data}
+        return {"format": FORMAT, "recipe": asdict(self.recipe), "seed": seed, **data}
 
     def save_checkpoint(self, stage: Stage, tensors: dict[str, Tensor], position: Record) -> None:
         facts = {"format": str(CHECKPOINT_FORMAT), "stage": stage.name, "position": json.dumps(position)}
@@ -190,10 +189,12 @@ def _lines(pictures: Pictures) -> Iterator[Record]:
 
 
 def _differences(old: Record, new: Record) -> list[str]:
-    before, now = ({stage["name"]: stage for stage in run["recipe"]["stages"]} for run in (old, new))
+    """A key that recipes have gained since the `old` run began had its default there."""
+    defaults = json.loads(json.dumps(asdict(Stage(""))))
+    before, now = ({stage["name"]: defaults | stage for stage in run["recipe"]["stages"]} for run in (old, new))
     if list(before) != list(now):
         return [f"its stages were {', '.join(before)}, and are now {', '.join(now)}"]
-    pairs = [(f"{name}.{key}", before[name].get(key), value) for name in now for key, value in now[name].items()]
+    pairs = [(f"{name}.{key}", before[name][key], value) for name in now for key, value in now[name].items()]
     pairs += [
         ("the seed", old["seed"], new["seed"]),
         ("the pixel range", old["reading"]["ranges"], new["reading"]["ranges"]),

@@ -1,21 +1,23 @@
-"""A model as a folder in timm's layout, which `--model`, timm's `local-dir:` and the Hub all take."""
+"""A model as a folder in timm's layout, which `--model`, timm's `local-dir:` and the Hub all take.
+
+Commands that start without torch come here too, so torch and timm are imported only where they are needed.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
-from timm.models import get_model_args, is_model
-from torch import nn
 
-from vggzoo.data.reading import UNRECORDED
+from vggzoo.data.images import UNRECORDED
 from vggzoo.errors import RunError, SettingError, WeightsError
-from vggzoo.files import replacing
+from vggzoo.files import replacing, write_text
+from vggzoo.paper import crop_share
 from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, WEIGHTS, damaged
-from vggzoo.weights.record import crop_share
-from vggzoo.weights.tensors import save_tensors
 
 FORMAT = 1
 
@@ -24,6 +26,10 @@ _INHERITED = (
     *("input_size", "fixed_input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std"),
     *("test_input_size", "test_crop_pct", "pool_size", "first_conv", "classifier"),
 )
+
+LOCALISER_FORMAT = 1
+"""Of the file, and of the way in which `boxes.encode` turns a box into the regressor's outputs."""
+_LOCALISER = "localisation.json"
 
 
 def short_side_of(model: Any) -> int:
@@ -34,22 +40,8 @@ def short_side_of(model: Any) -> int:
     )
 
 
-def without_folders(model: str) -> str:
-    """A model's name for others to read: the folders above a local one are nobody else's business."""
-    return model if model.startswith("hf-hub:") else Path(model.removeprefix("local-dir:")).name
-
-
-def public_recipe(value: Any, key: str = "") -> Any:
-    """A recipe without the local paths of the models that it started from."""
-    if isinstance(value, Mapping):
-        return {key: public_recipe(item, key) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [public_recipe(item, key) for item in value]
-    return without_folders(value) if isinstance(value, str) and (key == "model" or Path(value).is_absolute()) else value
-
-
 def save_folder(
-    model: nn.Module,
+    model: Any,
     folder: str | Path,
     *,
     origin: str,
@@ -68,6 +60,8 @@ def save_folder(
     The net's input is (RGB in 0–1 minus `mean`) / `std`. `reading` says how its training pictures were read from their
     files. Class names, preprocessing and `reading` default to the model's own.
     """
+    from vggzoo.weights.tensors import save_tensors
+
     given = {
         "description": origin,
         "license": licence,
@@ -87,14 +81,16 @@ def save_folder(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise RunError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
-    with replacing(folder / CONFIG) as draft:
-        draft.write_text(json.dumps(config, indent=2, default=str) + "\n", encoding="utf-8")
+    with replacing(folder / CONFIG) as temporary:
+        temporary.write_text(json.dumps(config, indent=2, default=str) + "\n", encoding="utf-8")
         save_tensors(folder / WEIGHTS, model.state_dict(), {"stamp": stamp})
 
 
 def _timm_config(
     model: Any, class_names: Sequence[str] | None, short_side: int | None, changes: dict[str, Any]
 ) -> dict[str, Any]:
+    from timm.models import get_model_args
+
     own = model.pretrained_cfg
     settings = {key: own[key] for key in _INHERITED if key in own} | changes
     if short_side and short_side != short_side_of(model):
@@ -118,6 +114,8 @@ def _timm_config(
 
 def read_config(folder: Path) -> dict[str, Any]:
     """A model folder's `config.json`, checked. Where we wrote it, "vggzoo" holds the recipe and metrics."""
+    from timm.models import is_model
+
     fix = "Name a model that timm, `vggzoo train` or `vggzoo weights` saved."
     try:
         config = json.loads((folder / CONFIG).read_bytes())
@@ -154,3 +152,32 @@ def weights_in(folder: Path) -> Path:
         if len(stamps - {None}) > 1:
             raise WeightsError(f"{file} belongs to another model than the {CONFIG} beside it. Save or copy both again.")
     return file
+
+
+@dataclass(frozen=True)
+class LocaliserFile:
+    """What a run of the `localise` recipe leaves beside its regressor."""
+
+    classifier: str
+    """Its model folder, relative to the run's."""
+    mean_boxes: dict[str, list[float]]
+    """The baseline: each class's mean training box, in fractions of the picture."""
+
+    def save(self, run: Path) -> None:
+        write_text(run / _LOCALISER, json.dumps({"format": LOCALISER_FORMAT, **asdict(self)}, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, run: Path) -> "LocaliserFile":
+        if not (run / _LOCALISER).is_file():
+            raise RunError(f"{run} is no finished run of `vggzoo train localise`: it has no {_LOCALISER}.")
+        try:
+            stored = json.loads((run / _LOCALISER).read_bytes())
+            if stored["format"] != LOCALISER_FORMAT:
+                raise RunError(f"Another version of vggzoo wrote {run}. Use that one, or train again.")
+            means = {name: np.reshape(box, 4).astype(float).tolist() for name, box in stored["mean_boxes"].items()}
+            trained = cls(str(stored["classifier"]), means)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RunError(f"Cannot read {run / _LOCALISER} ({error!r}). Repeat the run's `vggzoo train`.") from error
+        if not (run / trained.classifier).is_dir():
+            raise RunError(f"The localiser needs its classifier, {run / trained.classifier}. Put that folder back.")
+        return trained

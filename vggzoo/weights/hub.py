@@ -1,6 +1,5 @@
 """Files from the Hugging Face Hub, from its cache when the Hub cannot be reached, or in a folder laid out alike."""
 
-import os
 import re
 import time
 import warnings
@@ -31,13 +30,6 @@ T = TypeVar("T")
 
 _PATIENCE = 330  # seconds in all; the Hub counts requests in windows of five minutes
 _ATTEMPTS = 6
-
-
-def local_folder(name: str) -> Path | None:
-    """The folder that a model's name stands for: any after `local-dir:`, or else one that holds a config."""
-    # Where a name is no valid path, os.path answers and pathlib raises.
-    path = Path(os.path.expanduser(name.removeprefix("local-dir:")))  # noqa: PTH111
-    return path if name.startswith("local-dir:") or (name and os.path.isfile(path / CONFIG)) else None  # noqa: PTH113
 
 
 def fetch_weights(hub: str, filename: str | None = None, cache_dir: str | Path | None = None) -> Path:

@@ -9,16 +9,19 @@ from typing import Protocol
 import numpy as np
 
 from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.maps import Maps, Scratch, as_float32
+from vggzoo.engine.cpu.isa import as_float32
+from vggzoo.engine.cpu.ops import Maps, Scratch
 from vggzoo.engine.cpu.sparse import Sparse
 from vggzoo.engine.cpu.winograd import Winograd
-from vggzoo.engine.streams import ALONE, Team, batches, run_ahead, workers
-from vggzoo.machine import thread_count
+from vggzoo.parallel import ALONE, Team, batches, run_ahead, thread_count, workers
 
 # The deeper the layer, the smaller its maps and the larger its weights, so the more maps should share one reading of
 # them. After this many poolings, maps are gathered anew into batches of this many pixels.
 _BATCH_PIXELS = {0: 2**16, 3: 6000, 5: 1400}
 _HUGE_PIXELS = 2**21  # maps that each take hundreds of megabytes go one at a time
+
+_Item = list[np.ndarray]
+"""One view's outputs so far and, while there are kernels to come, their input."""
 
 
 class Kernel(Protocol):
@@ -34,17 +37,19 @@ class CpuBackend:
     shift: np.ndarray
     kernels: Sequence[Kernel]
     widths: Sequence[int]
-    """How many of each convolution's channels are the net's. The rest fill up a panel."""
+    """How many of each kernel's channels are the net's. The rest fill up a panel."""
+    outputs: Sequence[int]
+    """The kernels whose maps are wanted."""
 
-    def run(self, views: Iterable[np.ndarray], flip: bool, pooled: bool) -> Iterator[np.ndarray]:
-        maps: Iterator[np.ndarray] = (one for view in views for one in (view, view[:, ::-1])[: 1 + flip])
+    def run(self, views: Iterable[np.ndarray], flip: bool, pooled: bool) -> Iterator[list[np.ndarray]]:
+        items: Iterator[_Item] = ([one] for view in views for one in (view, view[:, ::-1])[: 1 + flip])
         threads, scratch = thread_count(), Scratch()
         with workers(threads) as pool:
             for stage, batch_pixels in self._stages():
                 work = partial(self._run_stage, stage, pooled, scratch)
-                maps = chain.from_iterable(_schedule(work, batches(maps, _pixels, batch_pixels), Team(pool, threads)))
-            for group in zip(*[maps] * (1 + flip), strict=True):
-                yield as_float32(np.stack(group))[..., : self.widths[-1]]
+                items = chain.from_iterable(_schedule(work, batches(items, _pixels, batch_pixels), Team(pool, threads)))
+            for flips in zip(*[items] * (1 + flip), strict=True):
+                yield list(map(np.stack, zip(*flips, strict=True)))
 
     def _stages(self) -> Iterator[tuple[range, int]]:
         """Runs of kernels that take the same batches, with the size of those."""
@@ -53,21 +58,24 @@ class CpuBackend:
         stages = zip(map(range, starts, [*starts[1:], len(self.kernels)]), _BATCH_PIXELS.values(), strict=False)
         return (stage for stage in stages if stage[0])
 
-    def _run_stage(
-        self, stage: range, pooled: bool, scratch: Scratch, batch: Sequence[np.ndarray], team: Team
-    ) -> list[np.ndarray]:
-        maps = Maps.join(batch) if stage.start else self._normalise(batch)
-        kernels = self.kernels[stage.start : stage.stop]
+    def _run_stage(self, stage: range, pooled: bool, scratch: Scratch, batch: list[_Item], team: Team) -> list[_Item]:
+        given = [item.pop() for item in batch]
+        maps = Maps.join(given) if stage.start else self._normalise(given)
         # A map may lie in scratch memory only if a convolution will use it up. Other kernels may hand it on as it is.
-        last = max((index for index, kernel in enumerate(kernels) if isinstance(kernel, Winograd | Sparse)), default=0)
-        for index, kernel in enumerate(kernels):
+        last = max((index for index in stage if isinstance(self.kernels[index], Winograd | Sparse)), default=0)
+        for index in stage:
+            kernel = self.kernels[index]
             if isinstance(kernel, Winograd) and not kernel.pool and index < last:
                 maps = kernel(maps, team, scratch)
             else:
                 maps = kernel(maps, team)
-        if pooled and stage.stop == len(self.kernels):
-            return [as_float32(one).mean(axis=0).mean(axis=0) for one in maps]  # one long sum would lose digits
-        return list(maps)
+            if index in self.outputs:
+                for item, one in zip(batch, map(as_float32, maps), strict=True):
+                    # One long sum would lose digits, and the next kernel may overwrite the map.
+                    item.append((one.mean(axis=0).mean(axis=0) if pooled else one)[..., : self.widths[index]].copy())
+        if stage.stop == len(self.kernels):
+            return batch
+        return [[*item, one] for item, one in zip(batch, maps, strict=True)]
 
     def _normalise(self, views: Sequence[np.ndarray]) -> Maps:
         maps = Maps.empty(np.array([view.shape[:2] for view in views]), len(self.gain), np.float32)
@@ -84,16 +92,14 @@ def _scale_and_shift(view: np.ndarray, gain: np.ndarray, shift: np.ndarray, plac
                 place[y, x, channel] = view[y, x, channel] * gain[channel] + shift[channel]
 
 
-def _pixels(one: np.ndarray) -> int:
-    return one.shape[0] * one.shape[1]
+def _pixels(item: _Item) -> int:
+    return item[-1].shape[0] * item[-1].shape[1]
 
 
-def _schedule(
-    work: Callable[..., list[np.ndarray]], jobs: Iterable[list[np.ndarray]], team: Team
-) -> Iterator[list[np.ndarray]]:
+def _schedule(work: Callable[..., list[_Item]], jobs: Iterable[list[_Item]], team: Team) -> Iterator[list[_Item]]:
     """A thread to a job while there are jobs for all. The whole team does each one left over, and each huge one."""
 
-    def full_rounds(group: Iterable[list[np.ndarray]], left_over: list[list[np.ndarray]]) -> Iterator[list[np.ndarray]]:
+    def full_rounds(group: Iterable[list[_Item]], left_over: list[list[_Item]]) -> Iterator[list[_Item]]:
         for job in group:
             left_over.append(job)
             if len(left_over) == team.size:
@@ -102,7 +108,7 @@ def _schedule(
 
     assert team.pool
     for huge, group in groupby(jobs, lambda job: _pixels(job[0]) > _HUGE_PIXELS):
-        left_over: list[list[np.ndarray]] = []
+        left_over: list[list[_Item]] = []
         if not huge:
             yield from run_ahead(team.pool, partial(work, team=ALONE), full_rounds(group, left_over), 2 * team.size)
         for job in group if huge else left_over:

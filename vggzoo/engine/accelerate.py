@@ -1,0 +1,73 @@
+"""`vggzoo.accelerate`: the engine behind the interface of a torch module."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, Self
+
+import torch
+from timm.models import VGG
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torchvision.models import VGG as TorchvisionVGG
+
+from vggzoo.devices import choose_device
+from vggzoo.engine.build import on_tensors
+from vggzoo.engine.lower import lower
+from vggzoo.engine.plan import Convolution, Step, stride
+from vggzoo.errors import DataError, SettingError
+
+
+def accelerate(model: nn.Module, *, device: str | None = None, precision: str = "auto") -> nn.Module:
+    """A module that gives what `model` gives in eval mode, sooner. For inference only.
+
+    `model` is one of our VGGs, timm's or torchvision's. Where it has a `forward` or fc layers of its own, those run in
+    torch around the accelerated convolutions. Its weights are taken as they are now. The work is done on `device`, by
+    default the model's own.
+    """
+    if not isinstance(model, VGG | TorchvisionVGG):
+        raise SettingError(f"accelerate takes a VGG of vggzoo, timm or torchvision, not a {type(model).__name__}.")
+    return Accelerated(lower(model), choose_device(device or str(next(model.parameters()).device)), precision)
+
+
+class Accelerated(nn.Module):
+    def __init__(self, lowered: Any, device: torch.device, precision: str) -> None:
+        super().__init__()
+        features = _OnEngine(lowered.features.steps, device, precision)
+        self.model = deepcopy(lowered, {id(lowered.features): features}).to(device)  # with weights of its own
+        self.device, self.precision = device, features.precision
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            raise SettingError("An accelerated model cannot be trained. Train the original, and accelerate it again.")
+        return super().train(False)
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """`x` is (batch, channels, height, width), as for the original model, which also says what else it takes."""
+        if x.requires_grad and torch.is_grad_enabled():
+            raise SettingError("An accelerated model has no gradients. Use torch.no_grad(), or the original model.")
+
+        def to_engine(one: Tensor) -> Tensor:
+            return one.detach().to(self.device, torch.float32 if one.is_floating_point() else None)
+
+        def to_caller(one: Tensor) -> Tensor:
+            return one.to(x.device, x.dtype if one.is_floating_point() and x.is_floating_point() else None)
+
+        args, kwargs = tree_map_only(Tensor, to_engine, ((x, *args), kwargs))
+        return tree_map_only(Tensor, to_caller, self.model(*args, **kwargs))
+
+
+class _OnEngine(nn.Module):
+    def __init__(self, steps: Sequence[Step], device: torch.device, precision: str) -> None:
+        super().__init__()
+        assert isinstance(steps[0], Convolution)
+        self.channels, self.least_side = steps[0].weight.shape[1], stride(steps)
+        self.maps, self.precision = on_tensors(steps, device, precision)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = tuple(x.shape)
+        if not (x.is_floating_point() and x.ndim == 4 and len(x) and shape[1] == self.channels):
+            raise DataError(f"Give floats of shape (batch, {self.channels}, height, width), not {x.dtype} of {shape}.")
+        if min(shape[2:]) < self.least_side:
+            raise DataError(f"This net needs at least {self.least_side} pixels a side, not {shape[2]}×{shape[3]}.")
+        return self.maps(x).float().contiguous()
