@@ -30,7 +30,7 @@ TILE = 48
 def search(files: list[Path], descriptors: np.ndarray | None) -> tuple[float, np.ndarray]:
     hashes = [content.sha256 for content in contents_of(files)]
     start = time.perf_counter()
-    sets = find_copies(files, hashes, AS_SEEN, descriptors)
+    sets = find_copies(files, hashes, [file.parent for file in files], AS_SEEN, descriptors)
     return time.perf_counter() - start, sets
 
 

@@ -229,7 +229,7 @@ def test_a_stopped_run_ends_as_the_unbroken_one_did(project, run, two_threads):
 def test_a_run_resumes_after_recipes_have_gained_keys(project, run):
     description = json.loads((file := project / "runs/stopped/run.json").read_bytes())
     for stage in description["recipe"]["stages"]:
-        del stage["drop_at"], stage["label_smoothing"]
+        del stage["drop_at"], stage["regress"]
     file.write_text(json.dumps(description))
     assert "Resuming at step 12." in run("train chain.toml photos --out runs/stopped --workers 1").err
 

@@ -5,18 +5,25 @@ Nothing here imports torch, which takes seconds.
 
 import os
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from multiprocessing import parent_process
 from typing import Any, TypeVar
 
+from threadpoolctl import ThreadpoolController
+
 T = TypeVar("T")
 R = TypeVar("R")
+
+_BLAS_LOCK = threading.Lock()  # its number of threads is the whole process's
+_blas = cache(ThreadpoolController)
 
 
 def core_share() -> int:
@@ -95,6 +102,13 @@ def workers(count: int) -> Iterator[Executor]:
     finally:
         if abandoned.detach():
             pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def workers_for_numpy(count: int) -> Iterator[Executor]:
+    """`workers` for many small matrix products, which BLAS's own threads would spend waiting for one another."""
+    with _BLAS_LOCK, _blas().limit(limits=1, user_api="blas"), workers(count) as pool:
+        yield pool
 
 
 @contextmanager

@@ -4,10 +4,12 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 from timm.data import ImageNetInfo
 
 from tests.data.pictures import exif
 from tests.evaluation import plainly
+from tests.training.scenes import CLASSES, paint
 from vggzoo.evaluation.fusion import View
 
 QUICK = ("--precision", "fp32", "--device", "cpu")
@@ -164,3 +166,17 @@ def test_a_stopped_run_leaves_results_only_if_their_views_are_unchanged(vggzoo_c
     plainly.picture(tmp_path / "pets/bee/0.png", seed=99)
     assert vggzoo_cli(*command, "--scales", "224").status
     assert not (tmp_path / "run/results.json").exists()
+
+
+def test_a_split_that_leaks_is_also_scored_without_its_leaks(vggzoo_cli, tmp_path):
+    data = paint(tmp_path / "data")
+    plainly.saved(tmp_path / "net", CLASSES)
+    command = ["evaluate", data, "--model", tmp_path / "net", "--scales", 64, "--out", tmp_path / "out", *QUICK]
+    vggzoo_cli(*command)
+    clean = results(tmp_path / "out")
+    for name in ("0.jpg", "1.jpg"):
+        Image.open(data / "train/red" / name).reduce(2).save(data / "val/red" / f"small {name}")
+    assert "2 pictures have a copy or their group in train" in vggzoo_cli(*command).out
+    leaky = results(tmp_path / "out")
+    assert (clean["without_leaks"], leaky["pictures"]) == (None, 11)
+    assert leaky["without_leaks"] == {"pictures": 9, "metrics": clean["metrics"]}

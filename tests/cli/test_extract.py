@@ -185,7 +185,7 @@ def test_a_score_stays_exactly_as_long_as_its_rows_and_labels(extract, photos, o
 def test_an_interruption_never_leaves_an_index_of_other_rows(extract, photos, out, monkeypatch):
     extract(photos)
     (photos / "blue/0.png").rename(photos / "red/moved.png")
-    monkeypatch.setattr("vggzoo.features.extraction.write_lines", lambda *_, **__: sys.exit(9))
+    monkeypatch.setattr("vggzoo.features.extract.write_lines", lambda *_, **__: sys.exit(9))
     extract(photos, status=9)
     assert not (out / "index.jsonl").exists()
 

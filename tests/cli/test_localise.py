@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import vggzoo
 from tests.data.pictures import exif
 from tests.evaluation import plainly
 from tests.localisation import runs
@@ -53,7 +54,10 @@ def test_labelled_data_is_scored_for_each_picture_and_class(vggzoo_cli, tmp_path
     assert results["metrics"] == {"localisation_error": 0.5, "mean_box_error": 0.5}
     lines = [json.loads(line)["found"] for line in (tmp_path / "out/boxes.jsonl").read_text().splitlines()]
     assert lines == [{"cat": True, "dog": False}, {"dog": True, "fox": False}]
-    assert "4 pairs of picture and class" in outcome.out and "dog: missed" in (tmp_path / "out/report.html").read_text()
+    assert (
+        "4 objects, with the true class given" in outcome.out
+        and "dog: missed" in (tmp_path / "out/report.html").read_text()
+    )
 
     vggzoo_cli("localise", "boxes.csv", *SIMPLE)
     assert json.loads((tmp_path / "out/results.json").read_text())["computed"] == 0
@@ -83,3 +87,13 @@ def test_mistakes_get_a_message(vggzoo_cli, tmp_path, arguments, message):
     plainly.picture(tmp_path / "a.png")
     outcome = vggzoo_cli(*arguments, "a.png")
     assert outcome.status == 2 and message in outcome.err
+
+
+def test_a_split_that_leaks_is_also_scored_without_its_leaks(vggzoo_cli, tmp_path):
+    for name, seed in {"a": 1, "b": 2, "c": 1}.items():
+        plainly.picture(tmp_path / f"{name}.png", 100, 100, seed)
+    rows = ["a.png,cat,0,0,49,99,val", "b.png,fox,0,0,9,9,val", "c.png,cat,0,0,49,99,train"]
+    (tmp_path / "boxes.csv").write_text("\n".join(["path,label,xmin,ymin,xmax,ymax,split", *rows]))
+    vggzoo_cli("localise", "boxes.csv", *SIMPLE)
+    results = vggzoo.open_run(tmp_path / "out").results
+    assert (results.metrics["localisation_error"], results.without_leaks["metrics"]["localisation_error"]) == (0.5, 1)

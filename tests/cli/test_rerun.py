@@ -160,3 +160,11 @@ def test_localise_replaces_its_own_drawings_and_no_other_file(vggzoo_cli, tmp_pa
     drawing = localise("b")
     assert files_in(out / "pictures") == own | {drawing: drawing.read_bytes()}
     assert drawing not in own
+
+
+def test_another_data_set_that_has_taken_the_path_is_other_data(extract, photos, out):
+    extract(photos, "--svm")
+    shutil.rmtree(photos)
+    class_folders(photos, {"cat": 3, "dog": 3}, first_seed=100)
+    assert "--overwrite" in extract(photos, "--svm", status=2).err
+    assert Classifier.load(out).classes == sorted(THREE)

@@ -195,3 +195,20 @@ def test_a_list_without_plain_labels_shows_its_columns_when_labels_are_needed(ro
 def test_classes_are_described_by_their_count_and_first_names():
     assert describe_classes(["ant", "crab"]) == '2 classes: "ant", "crab"'
     assert describe_classes(list("abcdefghij")) == '10 classes: "a", "b", "c", "d", "e", "f", "g", "h" and 2 more'
+
+
+@pytest.mark.parametrize("heading", ["patient_nbr", "pid", "MRN", "subj", "slide", "mouse", "userid"])
+def test_a_column_that_may_name_a_source_is_asked_about(root, heading):
+    listed = write(root, label=PETS, **{heading: "11/11/12/12/13/13"})
+    with pytest.raises(DataError, match=f"--group-column {heading}"):
+        open_dataset(listed)
+
+
+@pytest.mark.parametrize("heading", ["is_eval", "train_test"])
+def test_a_flag_that_may_be_a_split_is_asked_about(root, heading):
+    with pytest.raises(DataError, match="may be a split"):
+        open_dataset(write(root, label=PETS, **{heading: "0/0/1/0/0/1"}))
+
+
+def test_dev_is_val(root):
+    assert column(write(root, label=PETS, split="train/train/dev/train/train/dev"), "split") == [T, T, V] * 2

@@ -106,7 +106,7 @@ def test_an_unreadable_picture_with_a_box_is_left_for_the_reader_to_report(tmp_p
         ("path,label\n,cat", "row 2: the path is empty"),
         ("path,label\nimg/a.png,cat, tabby", "row 2: it has more cells"),
         ('path,label\nimg/a.png,"cat\nimg/b c.png,dog', "row 2: unexpected end of data"),
-        ("path,split\nimg/a.png,dev", "row 2: the split must be"),
+        ("path,split\nimg/a.png,later", "row 2: the split must be"),
         (CLEAN + "./img/a.png,007,test", "row 4: img/a.png is in test, but in train in row 2"),
         (BOXED + "img/a.png,1,2,3,", "row 2: the box needs a number of pixels for ymax"),
         (BOXED + "img/a.png,1,2,nan,4", "row 2: the box needs a number of pixels for xmax"),

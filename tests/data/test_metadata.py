@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.data.pictures import save, scene, tree
+from tests.plain import noise
 from vggzoo.data.datasets import ListOptions, open_dataset
 from vggzoo.errors import DataError
 
@@ -166,3 +167,48 @@ def test_a_photo_of_someone_in_a_mask_is_kept(tmp_path):
 def test_images_beside_annotations_are_no_classes(tmp_path):
     with pytest.raises(DataError, match="has no class folders"):
         open_dataset(tree(tmp_path, "images/a.jpg", "annotations/a.png")).require_classes()
+
+
+SHARDED = "0/a.jpg 1 -, 0/b.jpg 0 -, 1/c.jpg 1 -, 1/d.jpg 0 -"
+
+
+def test_a_likely_label_column_outranks_numbered_folders(tmp_path):
+    expected = lay_out(tmp_path, SHARDED, {"data.csv": "image_id,target | a,1 | b,0 | c,1 | d,0"})
+    assert rows(open_dataset(tmp_path)) == expected
+
+
+def test_a_possible_label_column_beside_numbered_folders_is_asked_about(tmp_path):
+    expected = lay_out(tmp_path, SHARDED, {"data.csv": "image_id,disease | a,1 | b,0 | c,1 | d,0"})
+    with pytest.raises(DataError, match=r"--label-column disease.*--label-column none"):
+        open_dataset(tmp_path)
+    assert rows(open_dataset(tmp_path, options=ListOptions(label_column="disease"))) == expected
+    assert [sample.label for sample in open_dataset(tmp_path, options=BY_NAMES).samples] == list("0011")
+
+
+@pytest.mark.parametrize("tops", [("fold_0", "fold_1"), ("original", "augmented")])
+def test_folds_and_versions_above_class_folders_are_no_classes(tmp_path, tops):
+    tree(tmp_path, *(f"{top}/{label}/1.jpg" for top in tops for label in ("cat", "dog")))
+    assert open_dataset(tmp_path).classes == ("cat", "dog")
+
+
+def test_original_beside_augmented_are_classes_if_they_hold_the_pictures(tmp_path):
+    assert open_dataset(tree(tmp_path, "original/1.jpg", "augmented/1.jpg")).classes == ("augmented", "original")
+
+
+def test_a_patients_folder_is_a_group(tmp_path):
+    tree(tmp_path, "ill/patient_1/a.jpg", "ill/patient_1/b.jpg", "well/Patient 2/a.jpg", "well/2024/a.jpg")
+    dataset = open_dataset(tmp_path)
+    assert [sample.group for sample in dataset.samples] == ["patient_1", "patient_1", None, "Patient 2"]
+    assert "patient_1" in dataset.remarks[0]
+    assert not any(one.group for one in open_dataset(tmp_path, options=ListOptions(group_column="none")).samples)
+
+
+@pytest.mark.parametrize(
+    "name", ["{}_masks.png", "{}_cp_masks.png", "{}_labels.png", "mask_{}.png", "masks/mask_{}.png"]
+)
+def test_masks_are_left_out_under_the_names_that_tools_give_them(tmp_path, name):
+    for number, label in enumerate("aabb"):
+        (tmp_path / label / name).parent.mkdir(parents=True, exist_ok=True)
+        save(tmp_path / label / f"{number}.png", noise(30, 40, number))
+        save(tmp_path / label / name.format(number), np.zeros((30, 40), np.uint8))
+    assert [sample.path for sample in open_dataset(tmp_path).samples] == ["a/0.png", "a/1.png", "b/2.png", "b/3.png"]

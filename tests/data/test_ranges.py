@@ -236,3 +236,18 @@ def test_a_truncated_deep_file_is_unreadable(tmp_path, suffix, pixels):
 def test_a_fixed_range_must_rise(ends):
     with pytest.raises(SettingError, match="black below white"):
         fixed_ranges(*ends)
+
+
+@pytest.mark.parametrize("odd", ["a bright spot", "widened from 8 bits"])
+def test_one_odd_file_does_not_darken_the_rest(tmp_path, odd):
+    spotted = deep(GREY, 4095)
+    spotted[:3, :3] = 60000
+    first = write(tmp_path / "odd.tif", spotted if odd == "a bright spot" else deep(GREY, 65535))
+    paths = [first, *(write(tmp_path / f"{number}.tif", deep(GREY, 4095)) for number in range(11))]
+    for image in in_set(*paths):
+        assert np.abs(np.asarray(image)[3:, :, 0] - GREY[3:].astype(int)).max() <= 1
+
+
+def test_many_bright_files_set_the_range(tmp_path):
+    paths = [write(tmp_path / f"{at}.tif", deep(GREY, 4095 if at > 2 else 60000)) for at in range(12)]
+    assert find_ranges(paths) == {"uint16": (0, 65535)}

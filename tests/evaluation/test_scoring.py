@@ -30,7 +30,8 @@ def test_ties_do_not_flatter():
     ],
 )
 def test_held_out_pictures_are_scored_unless_others_are_asked_for(tmp_path, paths, asked, scored):
-    dataset, remarks = pictures_to_score(tree(tmp_path, *paths), asked)
+    dataset = pictures_to_score(tree(tmp_path, *paths), asked)
+    remarks = dataset.remarks
     assert [sample.path for sample in dataset.samples] == [scored]
     assert ("Pictures left out for want of a label: 1." in remarks) == ("2.png" in paths)
     assert any("flattered" in remark for remark in remarks) != scored.startswith(("val", "test"))

@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_predict
 from sklearn.svm import LinearSVC
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import check_estimator
 
 from vggzoo import LinearSVM
-from vggzoo.svm.cross_validate import Scorer
+from vggzoo.splits.splitter import folds
+from vggzoo.svm.cross_validate import HeldOut, Scorer, cross_validate
 from vggzoo.svm.model import COSTS, SVM
 from vggzoo.svm.newton import solver_for
 from vggzoo.svm.solver import Solver
@@ -150,3 +153,22 @@ def test_it_passes_scikit_learns_own_checks():
     results = check_estimator(LinearSVM(1.0), on_fail=None)
     assert len(results) > 40
     assert [(one["check_name"], one["exception"]) for one in results if one["status"] == "failed"] == []
+
+
+def test_cross_validation_takes_any_classifier_and_agrees_with_scikit_learns(clusters):
+    rows, labels = clusters([30] * 3, 20)
+
+    class Logistic:
+        def fit(self, train, random):
+            self.model = LogisticRegression().fit(rows[train], labels[train])
+            return self
+
+        def decision_function(self, chosen):
+            return self.model.decision_function(rows[chosen])
+
+    splits = folds(signs(labels), np.arange(90), np.ones(90, bool), np.random.default_rng(0))
+    held_out = HeldOut.join([part for part, _ in cross_validate(Logistic(), splits, 0)])
+    by_index = [tuple(map(np.flatnonzero, split)) for split in splits]
+    expected = cross_val_predict(LogisticRegression(), rows, labels, cv=by_index, method="decision_function")
+    np.testing.assert_allclose(held_out.margins, expected[held_out.rows], atol=1e-5)
+    assert Scorer(signs(labels)).metrics(held_out)["accuracy"] == np.mean(expected.argmax(axis=1) == labels)

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.pictures import tinted
 from tests.splits.copies import ALTERATIONS, altered, caltech_photos
@@ -16,8 +16,9 @@ from vggzoo.splits.alignment import SIDE, agreement
 from vggzoo.splits.copies import find_copies, find_copies_among_rows
 
 
-def copies_of(files):
-    return find_copies(files, [content.sha256 for content in contents_of(files)], AS_SEEN).tolist()
+def copies_of(files, labels=None):
+    labels = labels or [file.parent.name for file in files]
+    return find_copies(files, [content.sha256 for content in contents_of(files)], labels, AS_SEEN).tolist()
 
 
 @pytest.mark.parametrize("alteration", ALTERATIONS)
@@ -51,6 +52,31 @@ def test_distinct_photos_of_one_class_and_distinct_digits_are_not_merged(real_da
 def test_roboflows_names_tell_what_the_pixels_do_not(tmp_path):
     names = ["a/p1_jpg.rf.0a1b.jpg", "a/p1_jpg.rf.ffe2.jpg", "a/p10_jpg.rf.0a1b.jpg", "a/p1.jpg", "b/p1_jpg.rf.77.jpg"]
     assert copies_of([tinted(tmp_path / name, 0, seed) for seed, name in enumerate(names)]) == [0, 0, 1, 2, 3]
+
+
+def test_roboflows_names_link_a_class_across_the_folders_of_splits(tmp_path):
+    names = ["train/p1_jpg.rf.0a1b.jpg", "test/p1_jpg.rf.ffe2.jpg", "test/p2_jpg.rf.0a1b.jpg"]
+    assert copies_of([tinted(tmp_path / name, 0, seed) for seed, name in enumerate(names)], "aaa") == [0, 0, 1]
+
+
+def test_grey_copies_and_screenshots_are_found(real_data, tmp_path):
+    photos = sorted(real_data.glob("voc2007/*/JPEGImages/*.jpg"))[:40]
+    for number, image in enumerate(map(Image.open, photos)):
+        (ImageOps.pad(image, (360, 780)) if number % 2 else image.convert("L")).save(tmp_path / f"{number:02}.jpg")
+    found = copies_of([*photos, *sorted(tmp_path.iterdir())], "a" * 80)
+    assert found[:40] == list(range(40))
+    assert sum(own == photo for photo, own in enumerate(found[40:])) >= 38
+
+
+def test_a_fixed_cameras_pictures_of_different_things_are_not_copies_but_their_own_copies_are(real_data, tmp_path):
+    background, *things = caltech_photos(real_data, 41)
+    for number, thing in enumerate(things):
+        scene = Image.open(background).convert("RGB").resize((480, 360))
+        scene.paste(Image.open(thing).resize((120, 120)), (180, 120))
+        scene.save(tmp_path / f"{number:02}.jpg")
+    scene.resize((240, 180)).save(tmp_path / "small.jpg")
+    found = copies_of(sorted(tmp_path.iterdir()), "ab" * 20 + "b")
+    assert (len(set(found)) >= 37, found[-1]) == (True, found[-2])
 
 
 def test_a_name_that_a_whole_export_shares_tells_nothing(tmp_path):

@@ -31,6 +31,12 @@ def test_a_group_stays_on_one_side():
     assert not {sample.group for sample in pictures.val} & {sample.group for sample in pictures.train}
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_group_that_is_most_of_the_data_is_never_held_out(seed):
+    samples = tuple(Sample(str(i), "ab"[i % 2], group="large" if i < 50 else str(i)) for i in range(60))
+    assert "large" not in {sample.group for sample in choose_pictures(Dataset(Path("data"), samples), seed).val}
+
+
 @pytest.mark.parametrize("altered", [False, True])
 def test_the_copies_of_a_picture_stay_on_one_side(real_data, tmp_path, altered):
     photos = sorted((real_data / "caltech101/101_ObjectCategories").glob("*/*.jpg"))[::150]

@@ -21,17 +21,22 @@ _LIKELY_LABEL = re.compile(
     r"(label|class|category|species|breed)(id|idx|index|name)?|classes|categories|tags?|targets?|diagnosis|dx"
 )
 _MEASURE = re.compile(
-    r".*(width|height|size|bytes|date|time|timestamp|year|url|caption|license)|age|[whxy]|text|notes?"
+    r".*(width|height|size|bytes|date|time|timestamp|year|url|caption|license)|age|sex|gender|[whxy]|text|notes?"
 )
 _SPLIT = re.compile(r".*(split|partition).*|usage|data(set)?|(image|sub)?set(name|type)?|phase|stage|fold")
-_MAYBE_SPLIT = re.compile(r".*split(id|\d+)?|partition|(k|cv|strat|val|test)?folds?(id|\d+)?|(is)?holdout|valid")
+_MAYBE_SPLIT = re.compile(
+    r".*split(id|\d+)?|partition|(k|cv|strat|val|test)?folds?(id|\d+)?|(is)?(holdout|eval|dev)|valid|traintest"
+)
 _FLAG = re.compile(rf"(is|in|for)?({'|'.join(SPLIT_NAMES)})(set|data|image|img|split)?")
 _GROUP = re.compile(
     r"(group|patient|subject|participant|lesion|video)(id|uid|no|num|number|name|code)?|"
     r"(case|study|series|slide|scan|person|individual|animal|specimen|session|seq|sequence|clip|scene)(instance)?u?id"
 )
+_MAYBE_GROUP = re.compile(
+    r"(patient|subject)(id|nbr|no).*|[pu]id|userid|mrn|subj|person|case|slide|animal|mouse|sequence"
+)
 _ID = re.compile(r"(?i:(^|[\W_])id$)|[a-z]I[dD]$")
-_WORDS: dict[str, Split] = {**SPLIT_NAMES, "publictest": "val", "privatetest": "test"}
+_WORDS: dict[str, Split] = {**SPLIT_NAMES, "dev": "val", "publictest": "val", "privatetest": "test"}
 _TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False),
@@ -57,8 +62,9 @@ class ListOptions:
 
     @property
     def list_flags(self) -> list[str]:
-        """Those that need a list. With --label-column none, a folder's names are enough."""
-        return [flag for flag in self.flags if flag != "--label-column" or not is_none(self.label_column)]
+        """Those that need a list. To have no label column or no group column, a folder is enough."""
+        given = {"--label-column": self.label_column, "--group-column": self.group_column}
+        return [flag for flag in self.flags if not is_none(given.get(flag))]
 
     def worth(self, headings: set[str]) -> int:
         """How much a line with these cells looks like the header."""
@@ -242,7 +248,8 @@ class Columns:
         # With one group to a class, as where the classes are people, nothing could be held out.
         unclear = [c for c in found if c.name != "group" and self._repeats(c) and follows_labels(c)]
         if not found:
-            ids = (c for c in self.free if _ID.search(c.heading) and not _LIKELY_LABEL.fullmatch(c.name))
+            ids = [c for c in self.free if _ID.search(c.heading) and not _LIKELY_LABEL.fullmatch(c.name)]
+            ids += (column for column in self.free if _MAYBE_GROUP.fullmatch(column.name) and not _is_flag(column))
             unclear = [column for column in ids if self._repeats(column) and not follows_labels(column)]
         for column in unclear:
             raise self.table.question(

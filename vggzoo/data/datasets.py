@@ -107,7 +107,10 @@ def pictures_to_score(
             remarks = [*dataset.remarks, *[wanting] * bool(lacking)]
             if name == "train" or not (name or dataset.subset(name).is_benchmark):
                 remarks.append("These are not from a val or test split. A model that was trained on them is flattered.")
-            return replace(dataset, samples=kept, remarks=tuple(remarks))
+            scored = replace(dataset, samples=kept, remarks=tuple(remarks))
+            if name in ("val", "test") and not scored.is_benchmark:  # ILSVRC's split stays the paper's
+                return replace(scored, train=open_dataset(data, splits=["train"], boxes=boxes, options=options).samples)
+            return scored
     fix = (
         "ILSVRC's labels come from Kaggle's LOC_val_solution.csv or the devkit: put one beside the pictures."
         if dataset.as_stored and dataset.samples

@@ -52,7 +52,8 @@ Source = str | os.PathLike | Image.Image | np.ndarray
 _HUGE_PIXELS = 64_000_000
 _HUGE_BYTES = 4 * _HUGE_PIXELS
 _ONE_HUGE_PICTURE = threading.RLock()
-_ONE_CALLERS_IMAGE = threading.Lock()
+_ONE_CALLERS_IMAGE, _LIMIT_LOCK = threading.Lock(), threading.Lock()
+_limits_found: list[int | None] = []  # one stack for all threads
 
 
 def _suffixes(names: str) -> frozenset[str]:
@@ -121,7 +122,8 @@ def read_header(file: BinaryIO, path: str) -> Image.Image | Raster:
         if decoder == _TIFF and (raster := tiff.raster_of(file)):
             return raster
         file.seek(0)
-        header = resolve_name(decoder)(file)
+        with _our_limit():
+            header = resolve_name(decoder)(file)
     except ImportError as error:
         raise Refusal(f"its decoder is missing; pip install {error.name}") from error
     header.info |= _unread_tags(header, file)
@@ -251,7 +253,8 @@ class Picture:
     def _make_room(self, stored: Image.Image | Raster, reduction: int = 1) -> None:
         pixels = self.size[0] * self.size[1] // reduction**2
         if pixels > _HUGE_PIXELS or (isinstance(stored, Raster) and stored.nbytes > _HUGE_BYTES):
-            self._held.enter_context(_room_for_huge(stored))
+            self._held.enter_context(_ONE_HUGE_PICTURE)  # so that memory does not grow with the number of threads
+            self._held.enter_context(_our_limit())
 
     def _pixels(self, stored: Image.Image, reduction: int) -> Image.Image:
         """An image of our own."""
@@ -317,16 +320,15 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 @contextmanager
-def _room_for_huge(stored: Image.Image | Raster) -> Iterator[None]:
-    """One huge picture at a time, so that memory does not grow with the number of threads."""
-    with _ONE_HUGE_PICTURE:
-        pillows_limit = Image.MAX_IMAGE_PIXELS
-        if isinstance(stored, Raster) or stored.format != "TIFF" or pillows_limit is None:
-            yield
-            return
-        # This decoder alone consults Pillow's process-wide limit as it loads.
-        Image.MAX_IMAGE_PIXELS = max(pillows_limit, MAX_PIXELS)
-        try:
-            yield
-        finally:
-            Image.MAX_IMAGE_PIXELS = pillows_limit
+def _our_limit() -> Iterator[None]:
+    """Some decoders consult Pillow's process-wide limit. It is raised to ours, until the last thread has left."""
+    with _LIMIT_LOCK:
+        _limits_found.append(found := Image.MAX_IMAGE_PIXELS)
+        Image.MAX_IMAGE_PIXELS = found and max(found, MAX_PIXELS)
+    try:
+        yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise Refusal(f"it is over the limit of {MAX_PIXELS // 10**6} megapixels; save a smaller copy") from error
+    finally:
+        with _LIMIT_LOCK:
+            Image.MAX_IMAGE_PIXELS = _limits_found.pop()

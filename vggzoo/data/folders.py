@@ -23,10 +23,12 @@ _NO_CLASS = {"images", "unknown", "unlabeled", "unlabelled"}
 _SPLIT = f"(?:{'|'.join(SPLIT_NAMES)})"
 _MASK = r"(?:mask|annotation|label|trimap|groundtruth|gt|seg(?!train|val|test)|segmentation)"
 _MASKS = re.compile(rf"{_SPLIT}?{_MASK}{{1,2}}s?(class|object|map|fine|image|path|file)?s?{_SPLIT}?")
-_MASK_ENDING = re.compile(rf"[ _.-]{_MASK}([ _-]?\d)?$", re.IGNORECASE)
+_MASK_AFFIX = re.compile(rf"([ _.-]cp)?[ _.-]{_MASK}s?([ _-]?\d)?$|^{_MASK}s?[ _.-]", re.IGNORECASE)
 _IMAGES = re.compile(r"(jpe?g|png|all|raw)?(image|img)s?")
 _SPLITS = re.compile(rf"{_SPLIT}(set|data|images|\d+)?")
-_SHARD = re.compile(r"(.+[ _-])?(part|shard|batch|chunk|images)[ _-]?\d+(-of-\d+)?", re.IGNORECASE)
+_SHARD = re.compile(r"(.+[ _-])?(part|shard|batch|chunk|fold|images)[ _-]?\d+(-of-\d+)?", re.IGNORECASE)
+_VERSION = re.compile(r"(original|orig|raw|augmented|aug|resized|cropped|(pre)?processed)s?(image|data|dataset)?s?")
+_GROUP = re.compile(r"(patient|subject|participant|case|video|slide|lesion)[ _-]?\d+", re.IGNORECASE)
 
 
 def by_folder_names(root: Path, pictures: Pictures, roles: bool = True) -> Dataset:
@@ -40,7 +42,8 @@ def by_folder_names(root: Path, pictures: Pictures, roles: bool = True) -> Datas
     for folder, names in pictures.items():
         prefix = "".join(f"{name}/" for name in folder)
         label, split = meanings.get(short[folder], (None, None))
-        samples += (Sample(prefix + name, label and composed(label), split) for name in names)
+        group = next((name for name in folder if label and name != label and _GROUP.fullmatch(name)), None)
+        samples += (Sample(prefix + name, label and composed(label), split, group) for name in names)
     if not passed:
         return Dataset(root, tuple(samples))
     no_labels = (
@@ -162,15 +165,15 @@ def without_masks(root: Path, pictures: Pictures) -> Pictures:
 def _are_masks_of(root: Path, pictures: Pictures, suspects: list[Folder], others: list[Folder]) -> bool:
     by_stem = {_stem(name): (*folder, name) for folder in others for name in pictures[folder]}
     files = [(*folder, name) for folder in suspects for name in pictures[folder]]
-    pairs = [(file, picture) for file in files if (picture := by_stem.get(_MASK_ENDING.sub("", _stem(file[-1]))))]
+    pairs = [(file, picture) for file in files if (picture := by_stem.get(_MASK_AFFIX.sub("", _stem(file[-1]))))]
     return 2 * len(pairs) > len(files) and _look_like_masks(root, pairs)
 
 
 def _without_masks_beside(folder: Path, names: list[str]) -> list[str]:
     """a_mask.png beside a.png."""
     by_stem = {_stem(name): name for name in names}
-    ends = {name: end.start() for name in names if (end := _MASK_ENDING.search(_stem(name)))}
-    masks = {name: by_stem[name[:end]] for name, end in ends.items() if name[:end] in by_stem}
+    bare = {name: _MASK_AFFIX.sub("", _stem(name)) for name in names if _MASK_AFFIX.search(_stem(name))}
+    masks = {name: by_stem[stem] for name, stem in bare.items() if stem in by_stem}
     if masks and _look_like_masks(folder, [((mask,), (picture,)) for mask, picture in masks.items()]):
         return [name for name in names if name not in masks]
     return names
@@ -197,11 +200,13 @@ def _texture(file: Path) -> float:
 
 
 def without_roles(folders: Collection[Folder]) -> dict[Folder, Folder]:
-    """Each folder without the names that only hold pictures: `images` by itself, or shards beside one another."""
+    """Each folder without the names that only hold pictures: `images` by itself, or shards or versions of the data."""
     roles: set[str] = set()
     classes: set[str] = set()
-    for names in _children(folders).values():
-        shards = len(names) > 1 and all(map(_SHARD.fullmatch, names))
+    children = _children(folders)
+    for parent, names in children.items():
+        versions = all(_VERSION.fullmatch(plain(name)) and len(children.get((*parent, name), ())) > 1 for name in names)
+        shards = len(names) > 1 and (versions or all(map(_SHARD.fullmatch, names)))
         (roles if shards or all(_IMAGES.fullmatch(plain(name)) for name in names) else classes).update(names)
     roles -= classes
     return {folder: tuple(name for name in folder if name not in roles) for folder in folders}

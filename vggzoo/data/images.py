@@ -2,12 +2,12 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,18 @@ from PIL import Image
 
 from vggzoo.data.decoding import Decoded, Picture, Source, UnreadableImage, may_be_deep, opened
 from vggzoo.data.header import MAX_RESCALED_PIXELS, Orientation, check_rescaled
-from vggzoo.data.ranges import FULL, UINT16, UNIT, Extent, Ranges, fixed_ranges, is_unit, range_for, ranges_for, union
+from vggzoo.data.ranges import (
+    FULL,
+    UINT16,
+    UNIT,
+    Extent,
+    Ranges,
+    fixed_ranges,
+    is_unit,
+    outliers_among,
+    range_for,
+    ranges_for,
+)
 from vggzoo.data.rasters import DEEP_MODES
 from vggzoo.errors import SettingError
 from vggzoo.parallel import thread_count
@@ -57,20 +68,20 @@ def find_ranges(sources: Sequence[Source]) -> dict[str, tuple[float, float]]:
 
     Every deep picture is decoded, since a sample could miss the brightest, until the range can grow no more.
     """
-    extents: dict[str, Extent] = {}
-    lock = Lock()
+    extents: dict[str, list[Extent]] = defaultdict(list)
+    candidates, full = [source for source in sources if _may_be_deep(source)], list[Source]()
 
     def measure(source: Source) -> None:
         with suppress(UnreadableImage), opened(source) as picture:
             kind = picture.unstated_kind
-            if kind is None or (kind == UINT16 and kind in extents and range_for(extents[kind], kind) == FULL):
+            if kind is None or (kind == UINT16 and len(full) > outliers_among(len(candidates))):
                 return
             extent = picture.extent()
-            with lock:
-                for key in (kind, UNIT) if is_unit(extent, kind) else (kind,):
-                    extents[key] = union([extent, extents.get(key, extent)])
+            if kind == UINT16 and range_for(extent, kind) == FULL:
+                full.append(source)
+            for key in (kind, UNIT) if is_unit(extent, kind) else (kind,):
+                extents[key].append(extent)
 
-    candidates = [source for source in sources if _may_be_deep(source)]
     with ThreadPoolExecutor(thread_count()) as pool:  # which starts no thread until it has work
         for start in range(0, len(candidates), _QUEUED):
             list(pool.map(measure, candidates[start : start + _QUEUED]))
@@ -124,7 +135,7 @@ def read_scaled(
     with opened(source) as picture:
         for side in short_sides:
             check_rescaled(scaled_size(picture.size, side))
-        reductions = {side: _reduction_for(picture, side) if draft else 1 for side in short_sides}
+        reductions = {side: _reduction_for(picture, side * _MARGIN) if draft else 1 for side in short_sides}
         decode = partial(picture.decode, as_stored=as_stored, ranges=ranges)
         scaled: dict[int, Image.Image] = {}
         for reduction in _REDUCTIONS:  # the full decode comes last, and takes what the drafts have left
@@ -149,8 +160,8 @@ def check_scales(short_sides: Sequence[int], interpolation: str) -> None:
             raise SettingError(f"A scale must be a short side from 1 to {largest} pixels, not {side}.")
 
 
-def _reduction_for(picture: Picture, short_side: int) -> int:
-    spare = min(picture.size) / (short_side * _MARGIN) if picture.is_reducible else 1
+def _reduction_for(picture: Picture, least_side: float) -> int:
+    spare = min(picture.size) / least_side if picture.is_reducible else 1
     return next((factor for factor in _REDUCTIONS if factor <= spare), 1)
 
 
@@ -199,6 +210,11 @@ class Reading:
     def record(self) -> dict[str, Any]:
         return {"as_stored": self.as_stored, "ranges": {kind: list(ends) for kind, ends in self.ranges.items()}}
 
+    @property
+    def remarks(self) -> list[str]:
+        spans = sorted({f"{black:g} (black) to {white:g} (white)" for black, white in self.ranges.values()})
+        return [f"Samples of more than 8 bits are read from {' or '.join(spans)}."] * bool(spans)
+
     def with_ranges_of(self, training: "Reading") -> "Reading":
         """For a model or classifier whose training pictures were read in that way."""
         return self if self.given else replace(self, ranges={**self.ranges, **training.ranges})
@@ -213,6 +229,12 @@ class Reading:
 
     def image(self, source: Source) -> Image.Image:
         return read_image(source, as_stored=self.as_stored, ranges=self.ranges)
+
+    def preview(self, source: Source, side: int) -> Image.Image:
+        """The picture from the quickest decode that leaves `side` pixels, or all that it has, each way."""
+        with opened(source) as picture:
+            reduction = _reduction_for(picture, side)
+            return picture.decode(as_stored=self.as_stored, ranges=self.ranges, reduction=reduction).image
 
     def size(self, source: Source) -> tuple[int, int]:
         return size_as_read(source, self.as_stored)

@@ -29,6 +29,7 @@ _OF_RESULTS = re.compile(r".*(pred(s|ict.*)?$|result|submission|output|score|err
 _RESULT = re.compile(
     r"(y|top\d?)?(pred|preds|predict.*|pred(label|class)|prob|probability|confidence|score|margin)s?\d?"
 )
+_NUMBERED = re.compile(r"\d+|[0-9a-f]{2}")
 _FOLDER_NAMES = "To take the folders' names as the classes, add --label-column none."
 
 Rows = dict[str, list[Sample]]
@@ -226,9 +227,13 @@ def read_folder(root: Path, options: ListOptions) -> Dataset:
         raise DataError(notes[0]) if notes else no_list(root, flags)
     dataset = _overruled(named, lists) if lists else named
 
+    if is_none(options.group_column):
+        dataset = replace(dataset, samples=tuple(replace(sample, group=None) for sample in dataset.samples))
     kept = {sample.path for sample in dataset.samples}
     masks = [path for path in paths_of(every) if path not in kept]
     remarks = [f"Masks and annotations left out: {len(masks):,}, such as {path}." for path in masks[:1]]
+    if groups := sorted({one.group for one in named.samples if one.group and not is_none(options.group_column)}):
+        remarks.append(f"Folders whose pictures stay on one side of every split: {first_few(groups, 3)}.")
     if len(dataset.classes) > 1:
         remarks += notes
     elif notes:
@@ -270,8 +275,11 @@ def _lists(
             if not has_classes:
                 notes.append(f"{file} seems to hold predictions, and was not used. To use it, give it as the data.")
             continue
-        needed = Certainty.GUESSED if not has_classes else Certainty.LIKELY if of_labels else Certainty.PLAIN
-        if columns.certainty < needed:
+        if has_classes and columns.certainty == Certainty.GUESSED:
+            doubt = f"{file} may hold the labels: add {flag('label', columns.used['label'][0])} if it does."
+            if all(map(_NUMBERED.fullmatch, named.classes)):  # and so perhaps shards
+                raise DataError(f"{doubt} {_FOLDER_NAMES}")
+            notes += [doubt.replace(str(file), file.name)] * (not of_labels)
             columns.used["label"] = []
         if columns.used["label"] or columns.divides or (split_named(file.stem) and not has_classes):
             lists.append(listed)
@@ -320,7 +328,9 @@ def _overruled(named: Dataset, lists: list[PictureList]) -> Dataset:
     for picture in named.samples:
         label = picture.label if names_count else None
         for row in rows.pop(picture.path, [Sample(picture.path)]):
-            samples.append(Sample(row.path, row.label or label, row.split or picture.split, row.group, row.box))
+            samples.append(
+                Sample(row.path, row.label or label, row.split or picture.split, row.group or picture.group, row.box)
+            )
     samples += (row for others in rows.values() for row in others)
     return replace(named, samples=tuple(samples), remarks=tuple(remarks), source=source)
 

@@ -1,7 +1,7 @@
 """Which sample values are black and white, in pictures of more than 8 bits a sample."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -21,6 +21,7 @@ FULL = 0.0, 65535.0
 WHITES = 1, 255, 1023, 4095, 16383, 65535
 
 _OVERSHOOT = 1 / 16  # left by resampling or a dark-frame correction
+_OUTLYING = 8  # times the brightest of the rest
 _LEAST_SHARE = 1 / 10  # of a usual range, below which the samples would be too flat in it
 _FILL_VALUES = -(2**31), -99999, -32768, -32767, -9999, -999, 32767, 65535, 2**31 - 1, 2**32 - 1
 _LARGEST_MEASUREMENT = 1e30  # floats are filled with about ±3.4e38, or with 9.97e36 by netCDF
@@ -63,9 +64,20 @@ def is_unit(extent: Extent, kind: str) -> bool:
     return kind == FLOAT and extent[0] < extent[1] and range_for(extent, kind) == (0, 1)
 
 
-def ranges_for(extents: Mapping[str, Extent]) -> dict[str, tuple[float, float]]:
-    """`UNIT` pictures count under `FLOAT` as well."""
-    found = {kind: range_for(extents[kind], kind) for kind in sorted(extents) if kind != UNIT}
+def outliers_among(files: int) -> int:
+    """How many files may be far brighter than all the rest, and be clipped for their sake."""
+    return (files + 12) // 20
+
+
+def ranges_for(extents: Mapping[str, Sequence[Extent]]) -> dict[str, tuple[float, float]]:
+    """From each file's extent. `UNIT` pictures count under `FLOAT` as well."""
+
+    def without_outliers(own: Sequence[Extent]) -> Extent:
+        highs = sorted(high for _, high in own)
+        usual = highs[-1 - outliers_among(len(own))]
+        return union(extent for extent in own if extent[1] <= _OUTLYING * usual or usual <= 1)
+
+    found = {kind: range_for(without_outliers(extents[kind]), kind) for kind in sorted(extents) if kind != UNIT}
     return found | {UNIT: (0.0, 1.0)} if UNIT in extents and found[FLOAT][1] >= 255 else found
 
 
@@ -80,9 +92,12 @@ def extent_of(samples: np.ndarray, no_data: float | None = None) -> Extent:
         low, high = union(_reached(_measured(samples[rows], no_data), side) for rows in blocks(samples))
         if low <= high:
             break
-    if low < high and samples.dtype.name == "uint16" and not any(np.any(samples[r] % 257) for r in blocks(samples)):
-        return FULL  # widened from 8 bits, however dark
-    return low, high
+    return FULL if low < high and samples.dtype.name == "uint16" and is_widened(samples) else (low, high)
+
+
+def is_widened(samples: np.ndarray) -> bool:
+    """From 8 bits to 16. The range is then the whole, however dark the picture."""
+    return not any(np.any(samples[rows] % 257) for rows in blocks(samples)) and samples.min() < samples.max()
 
 
 def blocks(samples: np.ndarray) -> Iterator[slice]:

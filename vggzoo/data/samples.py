@@ -74,6 +74,8 @@ class Dataset:
     """The list that was read."""
     no_labels: str | None = None
     """What to say if labels are needed and there are none, where the reader knows the cause."""
+    train: tuple[Sample, ...] = ()
+    """Where `samples` are held-out ones to score, the training pictures that they may be copies of."""
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
@@ -91,7 +93,7 @@ class Dataset:
 
     def require_classes(self) -> None:
         """Raise a `DataError` unless there are classes to tell apart."""
-        if not self.classes:
+        if not self.classes or (len(self.classes) == 1 and not self.source and self.no_labels):
             raise DataError(
                 self.no_labels
                 or f"The pictures in {self.root} have no labels. Put them in a folder for each class, or give a CSV "

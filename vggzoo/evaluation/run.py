@@ -24,6 +24,7 @@ from vggzoo.paper import departures, nearest_row
 from vggzoo.runs.job import Job, Work
 from vggzoo.runs.results import INDEX, REPORT, RESULTS, EvaluationResults, Record
 from vggzoo.runs.rows import Filled, Item, RowFile
+from vggzoo.splits.copies import leaks_into
 
 _MISTAKES_KEPT = 24
 _ENOUGH_TO_TELL_GUESSING = 30
@@ -100,6 +101,9 @@ class Evaluation(Job[EvaluationResults]):
         if is_ilsvrc(fusion.labels or ()):
             row = nearest_row([net.config["architecture"] for net in fusion.nets], self.views, scales)
             remarks += departures(row, weights, self.views, scales, len(rows))
+        leaked = leaks_into(dataset, fusion.views[0].reading)
+        clean = ranks[[sample.path not in leaked for sample in samples]]
+        without_leaks = {"pictures": len(clean), "metrics": _errors(clean)["metrics"] if len(clean) else {}}
         return EvaluationResults(
             **common,
             **_errors(ranks),
@@ -108,6 +112,7 @@ class Evaluation(Job[EvaluationResults]):
             split=samples[0].split,
             pictures=len(rows),
             classes={"data": len(self._outputs), "model": fusion.width},
+            without_leaks=without_leaks if leaked else None,
             paper=row,
             views=views,
             mistakes=mistakes,

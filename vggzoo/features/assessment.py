@@ -140,7 +140,8 @@ def _copies(task: Task, rows: np.ndarray, contents: Sequence[bytes], reading: Re
     """A number for each row, which the labelled copies of one picture share."""
     labelled, copies = task.labelled, np.arange(len(rows))
     files, hashes = list(compress(task.files, labelled)), list(compress(contents, labelled))
-    copies[labelled] = np.flatnonzero(labelled)[find_copies(files, hashes, reading, shortened(rows)[labelled])]
+    labels = [row.tobytes() for row in task.targets[labelled]]
+    copies[labelled] = np.flatnonzero(labelled)[find_copies(files, hashes, labels, reading, shortened(rows)[labelled])]
     return copies
 
 
@@ -168,7 +169,7 @@ def _remarks(
     ]:
         if flags.any():
             yield f"{remark}: {', '.join(compress(task.classes, flags))}."
-    if scheme.ours and any(row.split for row in task.rows):
+    if scheme.ours and any(row.split in ("val", "test") for row in task.rows):
         yield "The data's own split is not used: it lacks readable, labelled pictures on one side."
     duplicates, copies = found["duplicates"], found["copies"]
     if duplicates["pairs"]:

@@ -101,7 +101,7 @@ class Extraction(Job[ExtractionResults]):
             rows=len(done.kept),
             width=describer.width,
             computed=done.computed,
-            remarks=[*task.remarks, *self._departures(record["settings"])],
+            remarks=[*task.remarks, *self._reading.remarks, *self._departures(record["settings"])],
             paper=transfer_result(protocol.title, nets, protocol.box and not self.settings.box) if protocol else None,
         )
         with suppress(RunError):  # results that are still there are about these very rows and labels, and stand

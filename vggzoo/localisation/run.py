@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 from vggzoo.boxes import Box, NoBoxes, Truth, in_pixels, is_hit
 from vggzoo.data.datasets import find_images, pictures_to_score
 from vggzoo.data.images import AS_SEEN, Reading, Source, UnreadableImage
-from vggzoo.data.samples import are_ilsvrc_val, truths_of
+from vggzoo.data.samples import Dataset, truths_of
 from vggzoo.distributed import Ranks
 from vggzoo.errors import DataError, SettingError
 from vggzoo.files import replacing, write_lines, write_text
@@ -28,6 +28,7 @@ from vggzoo.parallel import workers
 from vggzoo.runs.job import Job, Work
 from vggzoo.runs.results import BOXES, REPORT, RESULTS, LocalisationResults, Record
 from vggzoo.runs.rows import Filled, Item, RowFile
+from vggzoo.splits.copies import leaks_into
 
 _SHOWN = 48  # pictures on the page, and all that are drawn of a labelled set
 _DRAWINGS = ".drawings.json"
@@ -44,22 +45,6 @@ class Mark(NamedTuple):
     caption: str = ""
 
 
-@dataclass(frozen=True)
-class _Pictures:
-    root: Path
-    truths: dict[str, Truth]
-    """By each picture's path. A plain picture's is empty."""
-    as_stored: bool = False
-    split: str | None = None
-    remarks: Sequence[str] = ()
-    data: Path | None = None
-    """The list or folder, where it is scored."""
-
-    @property
-    def classes(self) -> list[str]:
-        return sorted({label for truth in self.truths.values() for label in truth})
-
-
 @dataclass
 class Localisation(Job[LocalisationResults]):
     NAME = "localise"
@@ -70,13 +55,13 @@ class Localisation(Job[LocalisationResults]):
     split: str | None = None
 
     def _prepare(self, ranks: Ranks) -> Work:
-        self._pictures = pictures = self._read()
-        paths, files = list(pictures.truths), [pictures.root / path for path in pictures.truths]
-        reading = Reading.of(files, pictures.as_stored, self.pixel_range)
+        self._dataset, self._truths = dataset, truths = self._read()
+        paths, files = list(truths), [dataset.root / path for path in truths]
+        reading = Reading.of(files, dataset.as_stored, self.pixel_range)
         self._localiser = localiser = Localiser(
             self.runs, self.views, self.scales, self.device, self.precision, reading
         )
-        outputs_for(pictures.classes, localiser.labels, str(self.runs[0]))
+        outputs_for(dataset.classes, localiser.labels, str(self.runs[0]))
         self._weights = [net.record(net.as_trained(reading)) for net in localiser.nets]
 
         def compute(items: Sequence[Item]) -> Iterator[np.ndarray | UnreadableImage]:
@@ -84,8 +69,8 @@ class Localisation(Job[LocalisationResults]):
 
         stale = [self.out / name for name in (BOXES, RESULTS, REPORT)]
         file = RowFile(self.out / "rows.npy", localiser.width, localiser.record(), compute, stale)
-        strict = bool(pictures.classes and are_ilsvrc_val(paths))
-        return Work(pictures.root, pictures.data, paths, list(map(Item, files)), [file], strict)
+        data = (dataset.source or dataset.root) if dataset.samples else None
+        return Work(dataset.root, data, paths, list(map(Item, files)), [file], bool(data and dataset.is_benchmark))
 
     def _begin(self) -> None:
         """Note the files under `pictures/` that are ours to replace. Any others are the user's."""
@@ -99,50 +84,58 @@ class Localisation(Job[LocalisationResults]):
         write_text(self.out / _DRAWINGS, json.dumps(self._drawn))
 
     def _finish(self, filled: list[Filled], common: Record) -> LocalisationResults:
-        [done], pictures, localiser, paths = filled, self._pictures, self._localiser, list(self._pictures.truths)
-        rows = np.load(self.out / "rows.npy", mmap_mode="r")
+        dataset, truths, localiser, paths = self._dataset, self._truths, self._localiser, list(self._truths)
+        [done], rows = filled, np.load(self.out / "rows.npy", mmap_mode="r")
         kept = {paths[index]: row for index, row in zip(done.kept, rows, strict=True)}
         drawings = self._draw(kept)
-        self.lines = [_line(path, localiser.found(row), pictures, drawings.get(path)) for path, row in kept.items()]
+        self.lines = [_line(path, localiser.found(row), truths[path], drawings.get(path)) for path, row in kept.items()]
         """Those of `boxes.jsonl`."""
         write_lines(self.out / BOXES, self.lines)
-        pairs = ((localiser.found(row), pictures.truths[path]) for path, row in kept.items())
-        paper = LOCALISATION[self.views] if pictures.classes and is_ilsvrc(localiser.labels) else None
+
+        def scores(paths: Iterable[str]) -> Record:
+            pairs = ((localiser.found(kept[path]), truths[path]) for path in paths)
+            return errors(pairs, localiser.trained[0].mean_boxes)
+
+        leaked = leaks_into(dataset, localiser.reading)
+        clean = kept.keys() - leaked
+        paper = LOCALISATION[self.views] if dataset.samples and is_ilsvrc(localiser.labels) else None
         runs = [run.resolve().name for run in self.runs]
         return LocalisationResults(
             **common,
-            **(errors(pairs, localiser.trained[0].mean_boxes) if pictures.classes else {}),
+            **(scores(kept) if dataset.samples else {}),
+            without_leaks={"pictures": len(clean), "metrics": scores(clean)["metrics"] if clean else {}}
+            if leaked
+            else None,
             settings={"runs": runs, "views": self.views, "scales": localiser.scales},
             weights=self._weights,
-            split=pictures.split,
+            split=dataset.samples[0].split if dataset.samples else None,
             pictures=len(kept),
             computed=done.computed,
             shown=[line for line in self.lines if line["drawn"]][:_SHOWN],
             paper=paper,
-            remarks=[*pictures.remarks, *["These weights are not the paper's."] * bool(paper)],
+            remarks=[*dataset.remarks, *["These weights are not the paper's."] * bool(paper)],
         )
 
-    def _read(self) -> _Pictures:
-        """One DATA with boxes is scored. Anything else is only pictures."""
+    def _read(self) -> tuple[Dataset, dict[str, Truth]]:
+        """One DATA with boxes is scored. Anything else is only pictures, which have no samples and no truth."""
         out = self.out.resolve()
         if inside := [source for source in self.data if source.resolve().is_relative_to(out)]:
             raise SettingError(f"{inside[0]} lies in the folder that is to be written. Choose another --out.")
         if len(self.data) == 1:
             with suppress(*() if self.split else (NoBoxes,)):
                 dataset = pictures_to_score(self.data[0], self.split, boxes=True, options=self.options)
-                split, data = dataset.samples[0].split, dataset.source or dataset.root
-                return _Pictures(dataset.root, truths_of(dataset), dataset.as_stored, split, dataset.remarks, data)
+                return dataset, truths_of(dataset)
         elif self.split:
             raise SettingError("--split chooses among the rows of one DATA. Give one, or leave it out.")
         files = [file for file in find_images(self.data, self.options) if not file.resolve().is_relative_to(out)]
         if not files:
             raise DataError(f"The only pictures given lie in {self.out}, which is to be written. Choose another --out.")
-        return _Pictures(Path(), {str(file): {} for file in files})
+        return Dataset(Path(), ()), {str(file): {} for file in files}
 
     def _draw(self, kept: dict[str, np.ndarray]) -> dict[str, str]:
         """Every plain picture, or evenly spaced ones of a labelled set. Returns where each is in the folder."""
-        pictures, localiser = self._pictures, self._localiser
-        paths = list(kept)[:: -(-len(kept) // _SHOWN) if pictures.classes else 1]
+        dataset, localiser = self._dataset, self._localiser
+        paths = list(kept)[:: -(-len(kept) // _SHOWN) if dataset.samples else 1]
         digits = len(str(len(paths)))
         for name in self._drawn:
             (self.out / "pictures" / Path(name).name).unlink(missing_ok=True)
@@ -151,9 +144,9 @@ class Localisation(Job[LocalisationResults]):
         write_text(self.out / _DRAWINGS, json.dumps(list(names.values())))
 
         def draw(path: str) -> None:
-            marks = _marks(localiser.found(kept[path]), pictures.truths[path])
+            marks = _marks(localiser.found(kept[path]), self._truths[path])
             with replacing(self.out / names[path]) as temporary:
-                drawn(pictures.root / path, marks, localiser.reading).save(temporary, quality=90)
+                drawn(dataset.root / path, marks, localiser.reading).save(temporary, quality=90)
 
         (self.out / "pictures").mkdir(exist_ok=True)
         with workers(4) as pool:
@@ -178,7 +171,7 @@ def _marks(found: Found, truth: Truth) -> Iterator[Mark]:
             yield Mark(tuple(box), ANSWER, f"{short(label)} {score:.0%}")
 
 
-def _line(path: str, found: Found, pictures: _Pictures, drawing: str | None) -> Record:
+def _line(path: str, found: Found, truth: Truth, drawing: str | None) -> Record:
     line = {
         "path": path,
         "labels": [spelt_out(guess.label) for guess in found.guesses],
@@ -186,9 +179,7 @@ def _line(path: str, found: Found, pictures: _Pictures, drawing: str | None) -> 
         "boxes": [in_pixels(guess.box) for guess in found.guesses],
         "drawn": drawing,
     }
-    hits = {
-        spelt_out(label): is_hit(answers_for(found, label), boxes) for label, boxes in pictures.truths[path].items()
-    }
+    hits = {spelt_out(label): is_hit(answers_for(found, label), boxes) for label, boxes in truth.items()}
     return line | ({"found": hits} if hits else {})
 
 

@@ -45,6 +45,10 @@ def _figures(results: Errors) -> Iterator[Figure]:
     for metric in titles if results.metrics else ():
         interval = "95% interval {:.1%} to {:.1%}".format(*results.intervals[metric])
         yield Figure(titles[metric], f"{results.metrics[metric]:.1%}", interval)
+    if clean := results.without_leaks:
+        metric, leaked = next(iter(titles)), results.pictures - clean["pictures"]
+        value = f"{clean['metrics'][metric]:.1%}" if clean["metrics"] else "none"
+        yield Figure("Without the leaks", value, f"{leaked:,} pictures have a copy or their group in train")
     if (paper := results.paper) and isinstance(results, EvaluationResults):
         source = f"{paper['nets']} trained at S={paper['trained_at']}, {_views(paper)}"
         yield Figure("The paper", f"{paper['top1_error']:.1%} / {paper['top5_error']:.1%}", source)

@@ -107,6 +107,7 @@ def describe_data(pictures: Pictures) -> str:
     sentences = [
         f"{describe_classes(pictures.classes)}.",
         f"{len(pictures.train):,} training {samples} and {len(pictures.val):,} for validation{source}.",
+        *pictures.reading.remarks,
     ]
     if pictures.leaked:
         sentences.append(

@@ -184,13 +184,16 @@ def _earlier(mark: Path) -> tuple[Path, dict[str, str]] | None:
 
 def _is_same(before: Path, kept: dict[str, str], data: Path, hashes: dict[str, str]) -> bool:
     if not any(kept.values()):  # `results.json` names the pictures' folder, even if a list was read
-        folders = (data, data.parent)[: 1 + data.is_file()]
-        if before in folders or (before.is_absolute() and before.exists()):
-            return before in folders
-        return before.name in [folder.name for folder in folders] and not (kept and kept.keys().isdisjoint(hashes))
+        places = (data, data.parent)[: 1 + data.is_file()]
+        if before in places or (before.is_absolute() and before.exists()):
+            return before in places
+        return before.name in [place.name for place in places] and not (kept and kept.keys().isdisjoint(hashes))
     unchanged = sum(hashes.get(path) == sha256 for path, sha256 in kept.items())
     is_another_list = data.is_file() and data.name != before.name
-    return data == before or (unchanged >= _SHARE_AFTER_A_MOVE * len(kept) and not is_another_list)
+    if data == before:  # unless another data set has taken its place
+        then, now = ({*one, *one.values(), *map(os.path.dirname, one)} - {""} for one in (kept, hashes))
+        return not then.isdisjoint(now)
+    return unchanged >= _SHARE_AFTER_A_MOVE * len(kept) and not is_another_list
 
 
 def _unmounted(root: Path, missing: Sequence[str]) -> Iterator[Path]:

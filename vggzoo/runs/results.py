@@ -44,6 +44,8 @@ class Results(Struct, frozen=True, kw_only=True, tag_field="run"):
     """The paper's nearest result."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Empty where nothing was scored."""
+    without_leaks: Record | None = None
+    """The `metrics` on the held-out `pictures` that have no copy or group in training, if some have."""
 
 
 class ExtractionResults(Results, frozen=True, kw_only=True, tag="extract"):
@@ -58,8 +60,6 @@ class ExtractionResults(Results, frozen=True, kw_only=True, tag="extract"):
     spread: dict[str, float] = field(default_factory=dict)
     """Each metric's standard deviation between the splits."""
     by_split: list[dict[str, float]] = field(default_factory=list)
-    without_leaks: Record | None = None
-    """The `metrics` on the held-out `pictures` that have no copy or group in training, if some have."""
     svm: Record | None = None
     classes: list[Record] = field(default_factory=list)
     confusion: list[tuple[int, int, int]] = field(default_factory=list)

@@ -42,7 +42,7 @@ def agreement(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def _agreement(pairs: np.ndarray) -> np.ndarray:
     count = pairs.shape[1]
-    found = np.where(np.vecdot(*_standardised(pairs.reshape(2, count, -1))) > _SAME_FRAME, 0.5, 0)
+    found = np.where(np.vecdot(*standardised(pairs.reshape(2, count, -1))) > _SAME_FRAME, 0.5, 0)
 
     # Either may be a part of the other. The part comes first.
     pairs = np.hstack([pairs, pairs[::-1]])
@@ -67,7 +67,7 @@ def _first_guess(ones: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.n
     """The best correlation of a turn of the one with a crop of the other, and the warp that those two make."""
     (turns, turned), (crops, cropped) = _trials()
     middles = [
-        _standardised((images.reshape(len(images), -1) @ sampling).reshape(len(images), len(warps), -1))
+        standardised((images.reshape(len(images), -1) @ sampling).reshape(len(images), len(warps), -1))
         for images, warps, sampling in [(ones, turns, turned), (others, crops, cropped)]
     ]
     fits = (middles[0] @ middles[1].mT).reshape(len(ones), -1)
@@ -165,7 +165,7 @@ def _reduced(images: np.ndarray, side: int) -> np.ndarray:
     return mean @ images @ mean.T
 
 
-def _standardised(vectors: np.ndarray) -> np.ndarray:
+def standardised(vectors: np.ndarray) -> np.ndarray:
     """With mean 0 and length 1, so that their products are correlations."""
     vectors = vectors - vectors.mean(axis=-1, keepdims=True)
     return vectors / (np.sqrt(np.vecdot(vectors, vectors))[..., None] + 1e-2)

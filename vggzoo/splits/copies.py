@@ -6,25 +6,33 @@ neighbourhood: the nearer it is than the pictures around it, the less its pixels
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import cache, partial
+from itertools import chain, compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter1d
 
-from vggzoo.data.images import Reading, UnreadableImage, read_scaled
-from vggzoo.parallel import run_ahead, thread_count, workers
-from vggzoo.splits.alignment import SIDE, agreement
+from vggzoo.data.files import Content, contents_of
+from vggzoo.data.images import Reading, UnreadableImage
+from vggzoo.data.samples import Dataset, Sample
+from vggzoo.parallel import run_ahead, thread_count, workers_for_numpy
+from vggzoo.splits.alignment import SIDE, agreement, standardised
 from vggzoo.splits.splitter import components, link, members_of
 
 _NEIGHBOURHOOD = 50  # pictures
 _FARTHEST = 0.65  # a copy's squared distance, as a share of its neighbourhood's
 _FARTHEST_UNCONFIRMED = 0.3  # the same, where there are no pixels to confirm it
 _MISSES = 2  # neighbours that prove to be no copies, before a picture is left alone
+_LEAST_BY_LAYOUT = 0.4  # agreement: so short a descriptor puts strangers side by side
+_LEAST_IN_A_SCENE, _SMALLEST_SCENE = 0.95, 8
 _BATCH = 32
+_BLACK = 20  # levels
 _EXPORTED = re.compile(r"(.+_(?:jpe?g|png|bmp|webp|tiff?))\.rf\.\w+\.\w+", re.IGNORECASE)  # by Roboflow
 
 _WIDTH = 512
@@ -33,21 +41,59 @@ _BLOCK = _CELL * _CELLS_SEARCHED
 
 
 def find_copies(
-    files: Sequence[Path], contents: Sequence[bytes], reading: Reading, descriptors: np.ndarray | None = None
+    files: Sequence[Path],
+    contents: Sequence[bytes],
+    labels: Sequence[Hashable],
+    reading: Reading,
+    descriptors: np.ndarray | None = None,
 ) -> np.ndarray:
     """A number for each file, which its copies share. `contents` are the files' hashes.
 
-    Neighbours are found by `descriptors` or, without any, by the pictures' colours and layout.
+    Neighbours are found by colours and layout, and then by `descriptors` or, without any, by brightness alone. Each
+    finds copies that the other misses.
     """
     identical = link(contents)
     distinct = np.unique(identical, return_index=True)[1]
     alike = np.arange(len(distinct))
     if len(distinct) > 3:
-        with workers(thread_count()) as pool:
-            thumbnails = _Thumbnails([files[row] for row in distinct], reading, pool)
-            rows = thumbnails.sketches() if descriptors is None else shortened(descriptors)[distinct]
-            alike = _confirmed(*_neighbours(rows), thumbnails, pool)
-    return link(alike[identical].tolist(), _named_origins(files))
+        with workers_for_numpy(thread_count()) as pool:
+            batches = ([files[row] for row in distinct[at : at + _BATCH]] for at in range(0, len(distinct), _BATCH))
+            looks = run_ahead(pool, partial(_look_at, reading), batches, 2 * thread_count())
+            thumbnails, in_colour, in_grey = map(np.concatenate, zip(*looks, strict=True))
+            search = _Search(thumbnails, pool)
+            second = (in_grey, _LEAST_BY_LAYOUT) if descriptors is None else (shortened(descriptors)[distinct], 0)
+            lists = [(*_neighbours(rows), least) for rows, least in [(in_colour, 0), second]]
+            alike = search.sets(lists)
+            if (in_scenes := _are_scenes(alike, link(labels)[distinct])).any():
+                alike = search.sets([(*own, np.where(in_scenes, _LEAST_IN_A_SCENE, least)) for *own, least in lists])
+    return link(alike[identical].tolist(), _named_origins(files, labels))
+
+
+def copies_in(dataset: Dataset, contents: Sequence[Content], reading: Reading) -> dict[str, int]:
+    """`find_copies` by path, for a data set that has each picture once."""
+    samples, hashes = dataset.samples, [content.sha256 for content in contents]
+    sets = find_copies(list(map(dataset.file, samples)), hashes, [sample.label for sample in samples], reading)
+    return {sample.path: number for sample, number in zip(samples, sets.tolist(), strict=True)}
+
+
+def leaks(train: Sequence[Sample], held_out: Sequence[Sample], copies: Mapping[str, int]) -> frozenset[str]:
+    """The paths of the held-out pictures that have a copy, or their group, in training."""
+    groups = groups_of([*train, *held_out], copies)
+    return frozenset(one.path for one in compress(held_out, np.isin(groups[len(train) :], groups[: len(train)])))
+
+
+def leaks_into(scored: Dataset, reading: Reading) -> frozenset[str]:
+    """The same for the pictures to score and their `train`."""
+    if not scored.train:
+        return frozenset()
+    both = replace(scored, samples=tuple({one.path: one for one in (*scored.train, *scored.samples)}.values()))
+    return leaks(
+        scored.train, scored.samples, copies_in(both, contents_of(list(map(both.file, both.samples))), reading)
+    )
+
+
+def groups_of(samples: Sequence[Sample], copies: Mapping[str, int]) -> np.ndarray:
+    return link(*zip(*((sample.path, sample.group, copies.get(sample.path)) for sample in samples), strict=True))
 
 
 def find_copies_among_rows(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -73,75 +119,89 @@ def _neighbours(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return found, distances / np.maximum(reach[:, None], reach[found])
 
 
-def _confirmed(found: np.ndarray, distances: np.ndarray, thumbnails: "_Thumbnails", pool: Executor) -> np.ndarray:
-    """Every picture is compared with its nearest neighbour, then with its second, and so on while it finds copies."""
-    count = len(found)
-    sets, misses, tried = np.arange(count), np.zeros(count, int), np.zeros(0, int)
-    for others, distance in zip(found.T, distances.T, strict=True):
-        needed = distance / _FARTHEST
-        ones = np.flatnonzero((needed < 1) & (misses < _MISSES) & (sets != sets[others]))
-        numbers = np.minimum(ones, others[ones]) * count + np.maximum(ones, others[ones])
-        _, first = np.unique(numbers, return_index=True)
-        if len(new := ones[first[~np.isin(numbers[first], tried)]]):
-            tried, pairs = np.union1d(tried, numbers), np.stack([new, others[new]])
-            thumbnails.read(pairs)
-            batches = np.array_split(pairs, -(-len(new) // _BATCH), axis=1)
-            agreed = np.concatenate(list(pool.map(lambda batch: agreement(*thumbnails.grey[batch]), batches)))
-            sets = components(count, *sets[pairs[:, agreed > needed[new]]])[sets]
-        misses[ones] += sets[ones] != sets[others[ones]]
-    return sets
+def _are_scenes(sets: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each picture, whether its set mixes classes as those of a fixed camera do, which share a background."""
+    flags = np.zeros(len(sets), bool)
+    for members in members_of(sets):
+        if len(members) >= _SMALLEST_SCENE:
+            flags[members] = len(members) - max(Counter(labels[members]).values()) >= 3
+    return flags
 
 
-class _Thumbnails:
-    """Each is read when it is first needed. A picture that cannot be read is black, which agrees with nothing."""
+class _Search:
+    """Joins the pictures whose pixels confirm what their distance suggests. No pair is compared twice."""
 
-    def __init__(self, files: Sequence[Path], reading: Reading, pool: Executor) -> None:
-        self._files, self._pool = files, pool
-        self._read = partial(read_scaled, as_stored=reading.as_stored, ranges=reading.ranges, draft=True)
-        self.grey, self._known = np.zeros((len(files), SIDE, SIDE), np.uint8), np.zeros(len(files), bool)
+    def __init__(self, thumbnails: np.ndarray, pool: Executor) -> None:
+        self._thumbnails, self._pool = thumbnails, pool
+        self._known: dict[tuple[int, int], float] = {}
 
-    def read(self, rows: np.ndarray) -> None:
-        for _ in self._in_colour(np.unique(rows[~self._known[rows]])):
-            pass
+    def sets(self, lists: Sequence[tuple[Any, ...]]) -> np.ndarray:
+        """Every picture is compared with its nearest neighbour, then with its second, and so on while it finds copies.
 
-    def sketches(self) -> np.ndarray:
-        return np.concatenate([shortened(_sketches(batch)) for batch in self._in_colour(np.arange(len(self.grey)))])
+        Each list has the neighbours, their distances, and the least agreement that will do.
+        """
+        sets = np.arange(len(self._thumbnails))
+        for found, distances, least in lists:
+            misses = np.zeros(len(sets), int)
+            for others, needed in zip(found.T, np.maximum(distances.T / _FARTHEST, least), strict=True):
+                tried = np.flatnonzero((needed < 1) & (misses < _MISSES) & (sets != sets[others]))
+                ones = tried[self._agreement(tried, others[tried]) > needed[tried]]
+                sets = components(len(sets), sets[ones], sets[others[ones]])[sets]
+                misses[tried] += sets[tried] != sets[others[tried]]
+        return sets
 
-    def _in_colour(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        batches = (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH))
-        return run_ahead(self._pool, lambda batch: np.stack(list(map(self._one, batch))), batches, 2 * thread_count())
-
-    def _one(self, row: int) -> np.ndarray:
-        try:
-            image = Image.fromarray(self._read(self._files[row], [SIDE])[0])
-        except UnreadableImage:
-            image = Image.new("RGB", (SIDE, SIDE))
-        image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-        self.grey[row], self._known[row] = np.asarray(image.convert("L")), True
-        return np.asarray(image)
+    def _agreement(self, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+        pairs = list(zip(np.minimum(ones, others).tolist(), np.maximum(ones, others).tolist(), strict=True))
+        new = np.array([pair for pair in dict.fromkeys(pairs) if pair not in self._known])
+        batches = np.array_split(new, -(-len(new) // _BATCH)) if len(new) else []
+        agreed = self._pool.map(lambda batch: agreement(*self._thumbnails[batch.T]), batches)
+        self._known |= zip(map(tuple, new.tolist()), chain.from_iterable(agreed), strict=True)
+        return np.array([self._known[pair] for pair in pairs])
 
 
-def _sketches(pictures: np.ndarray) -> np.ndarray:
-    """A descriptor that needs no net and that alterations change little: the colours and layout of the middle."""
-    count, places = len(pictures), np.linspace(-1, 1, SIDE)
-    weights = np.clip(1 - np.hypot(places, places[:, None]) / 0.95, 0, 0.5)
-    brightness = pictures.mean(axis=3).reshape(count, -1) @ weights.ravel() / weights.sum()
-    red, green, blue = np.moveaxis(pictures, 3, 0) / (1 + brightness[:, None, None]).astype(np.float32)
+def _look_at(reading: Reading, files: Sequence[Path]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Grey thumbnails, and two descriptors that need no net. An unreadable picture is black, and has no copy."""
+    pictures = [_thumbnail(file, reading) for file in files]
+    grey = np.stack([np.asarray(picture.convert("L")) for picture in pictures])
+    weights = np.clip(1 - np.hypot(*np.meshgrid(*[np.linspace(-1, 1, SIDE // 2)] * 2)) / 0.95, 0, 0.5).ravel()
+    small = np.stack([np.asarray(picture.reduce(2)) for picture in pictures]).reshape(len(files), -1, 3)
+    red, green, blue = np.moveaxis(small / (1 + small.mean(axis=2) @ weights / weights.sum())[:, None, None], 2, 0)
     total = red + green + blue
     hues = 0.5 + np.stack([2.2 * (red - green), 0.75 * (red + green - 2 * blue)]) / (total + 0.15)
     bins = np.ravel_multi_index((16 * np.stack([total / 7.2, *hues])).astype(int), (16,) * 3, mode="clip")
-    counts = np.reshape([np.bincount(one.ravel(), weights.ravel(), 16**3) for one in bins], (count, 16, 16, 16))
-    colours = np.sqrt(gaussian_filter(counts / weights.sum(), (0, 0.8, 0.6, 0.6))).reshape(count, -1)
-    layout = gaussian_filter(total, (0, 5, 5))[:, 12:-11:5, 12:-11:5]
-    layout = (layout + layout[:, :, ::-1]).reshape(count, -1)
-    layout -= layout.mean(axis=1, keepdims=True)
-    layout *= 0.35 / (np.linalg.norm(layout, axis=1, keepdims=True) + 1e-3)
-    return np.hstack([colours, layout], dtype=np.float32)
+    counts = np.array([np.bincount(one, weights / weights.sum(), 16**3) for one in bins], np.float32)
+    counts = _blur(16, 0.6) @ counts.reshape(-1, 16, 16, 16) @ _blur(16, 0.6)
+    colours = np.sqrt(_blur(16, 0.8) @ counts.reshape(-1, 16, 256))
+    middle = _blur(SIDE, 5)[12:-11:5]
+    layout = middle @ grey @ middle.T
+    layout = standardised((layout + layout[:, :, ::-1]).reshape(len(files), -1))
+    return grey, shortened(np.hstack([colours.reshape(len(files), -1), 0.35 * layout])), layout
 
 
-def _named_origins(files: Sequence[Path]) -> list[Hashable | None]:
+def _thumbnail(file: Path, reading: Reading) -> Image.Image:
+    try:
+        image = reading.preview(file, SIDE)
+    except UnreadableImage:
+        return Image.new("RGB", (SIDE, SIDE))
+    whole = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    lit = np.asarray(whole.convert("L")) > _BLACK
+    columns, rows = np.flatnonzero(lit.any(axis=0)), np.flatnonzero(lit.any(axis=1))
+    if max(len(columns), len(rows)) == SIDE and min(len(columns), len(rows)) < 0.8 * SIDE:  # black bars, as on a screen
+        box = np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1]) / SIDE * (image.size * 2)
+        return image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, tuple(box.tolist()))
+    return whole
+
+
+@cache
+def _blur(length: int, deviation: float) -> np.ndarray:
+    """A Gaussian filter, as a matrix."""
+    return gaussian_filter1d(np.eye(length, dtype=np.float32), deviation)
+
+
+def _named_origins(files: Sequence[Path], labels: Sequence[Hashable]) -> list[Hashable | None]:
     """The picture that a file's name says it was made from. A name that very many share, as `image`, tells nothing."""
-    names = [(file.parent.name, found[1]) if (found := _EXPORTED.fullmatch(file.name)) else None for file in files]
+    matches = (_EXPORTED.fullmatch(file.name) for file in files)
+    names = [found and (label, found[1]) for found, label in zip(matches, labels, strict=True)]
     counts = Counter(names)
     return [name if counts[name] <= _NEIGHBOURHOOD else None for name in names]
 

@@ -70,16 +70,17 @@ def folds(targets: np.ndarray, groups: np.ndarray, among: np.ndarray, random: np
     return [Split(among & ~in_fold, in_fold & row_tested) for in_fold in in_folds if (among & ~in_fold).any()]
 
 
-def hold_out(labels: Sequence[Hashable], groups: np.ndarray, random: np.random.Generator) -> Split:
-    """Test on whole groups that make about a tenth of each class, and leave every class a row to learn from."""
+def hold_out(labels: Sequence[Hashable], groups: np.ndarray, random: np.random.Generator, most: float = 0.5) -> Split:
+    """Test on whole groups that make about a tenth of each class, never more than the share `most`, and never all."""
     members: dict[int, Counter[Hashable]] = defaultdict(Counter)
     for label, group in zip(labels, groups.tolist(), strict=True):
         members[group][label] += 1
     left, names, held = Counter(labels), list(members), []
     enough = {label: size - min(_MOST_HELD, max(1, round(size * _HELD_SHARE))) for label, size in left.items()}
+    least = {label: max(1, size * (1 - most)) for label, size in left.items()}
     for index in random.permutation(len(names)):
         own = members[names[index]]
-        if any(left[label] > enough[label] for label in own) and all(left[label] > own[label] for label in own):
+        if any(left[label] > enough[label] for label in own) and all(left[at] - own[at] >= least[at] for at in own):
             held.append(names[index])
             left.subtract(own)
     test = np.isin(groups, held)

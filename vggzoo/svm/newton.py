@@ -5,16 +5,13 @@ the present violators, as far as the whole objective falls (Keerthi and DeCoste,
 float64, so the features' scales do not slow it.
 """
 
-import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import cache
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from vggzoo.compiling import compiled
-from vggzoo.parallel import Team, thread_count, workers
+from vggzoo.parallel import Team, thread_count, workers_for_numpy
 from vggzoo.svm.solver import GAP, STOPPED_SHORT, Solution, Solver, row_costs, row_signs
 
 _LONGEST_UNIT_ROW = 2
@@ -22,9 +19,6 @@ _FEATURES_A_ROUND = 128  # a step's cost grows with the width, and so does the n
 _STEPS = 1000
 _WELL_CONDITIONED = 1e13  # beyond this, rounding in the product of the rows drowns the regulariser
 _VALUES_WORTH_THREADS = 2**18
-
-_BLAS_LOCK = threading.Lock()  # its number of threads is the whole process's
-_libraries = cache(ThreadpoolController)
 
 
 def solver_for(rows: np.ndarray) -> Solver:
@@ -54,8 +48,7 @@ class NewtonSolver(Solver):
             if rounds := self.rows.shape[1] // _FEATURES_A_ROUND:
                 self._solve(signs, cost, duals, margins, rounds)
                 unfinished = self._adopt(duals, signs, cost, weights)
-            # BLAS's own threads would spend these small products waiting for one another. Ours take a class each.
-            with _BLAS_LOCK, _libraries().limit(limits=1, user_api="blas"), workers(threads) as pool:
+            with workers_for_numpy(threads) as pool:  # a class to a thread
                 jobs = [(self._extended, signs[index], cost, weights[index]) for index in np.flatnonzero(unfinished)]
                 Team(pool if threads > 1 else None, threads).run(_newton, jobs)
                 found = np.vstack([weights, -weights]) if mirrored else weights.copy()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from vggzoo.compiling import compiled
 from vggzoo.parallel import limited_by_torchrun, thread_count, workers
@@ -40,8 +41,6 @@ class Solver:
 
     def __init__(self, rows: np.ndarray) -> None:
         if limited_by_torchrun():
-            from threadpoolctl import threadpool_limits
-
             threadpool_limits(thread_count(), "blas")
         self.rows = np.asarray(rows)
         self._gram = None

@@ -17,7 +17,7 @@ from vggzoo.data.files import Content, contents_of
 from vggzoo.data.images import AS_SEEN, PixelRange, Reading, UnreadableImage, size_as_read
 from vggzoo.data.samples import truths_of
 from vggzoo.errors import DataError
-from vggzoo.splits.copies import find_copies
+from vggzoo.splits.copies import copies_in, groups_of, leaks
 from vggzoo.splits.splitter import hold_out, link
 
 _MOST_FOR_MEANS = 50_000
@@ -32,8 +32,8 @@ class Survey:
     """By each picture's path."""
     copies: Mapping[str, int] = field(default_factory=dict)
     """A number for each picture, which its copies share."""
-    holds_copies_together: bool = True
-    """False for a run of format 1, which held pictures out without looking for copies."""
+    is_of_format_1: bool = False
+    """Such a run keeps the pictures that it held out."""
 
 
 def survey_of(dataset: Dataset, pixel_range: PixelRange | None, earlier: Survey | None) -> Survey:
@@ -50,8 +50,7 @@ def survey_of(dataset: Dataset, pixel_range: PixelRange | None, earlier: Survey 
     val = dataset.subset("val")
     if (earlier and earlier.contents) or (val.samples and val.is_benchmark):  # ILSVRC's split stays the paper's
         return survey
-    copies = find_copies(list(files.values()), [content.sha256 for content in contents.values()], reading)
-    return replace(survey, copies=dict(zip(files, copies.tolist(), strict=True)))
+    return replace(survey, copies=copies_in(dataset, list(contents.values()), reading))
 
 
 @dataclass(frozen=True)
@@ -114,13 +113,13 @@ def choose_pictures(
             raise DataError(f"{sample.path} is listed in two splits. Keep it in one.")
     survey = survey_of(replace(dataset, samples=tuple(first.values())), pixel_range, earlier)
     if held_out := not val:
-        train, val = _hold_out(train, survey, seed)
+        train, val = _hold_out(train, dataset, survey, seed)
         if not val:
             raise DataError(
                 f"{dataset.root} has too few pictures to spare any for validation, counting the copies of a picture, "
                 "or a group, as one. Add some."
             )
-    truths, leaked = truths_of(Dataset(dataset.root, val)), _leaked(train, val, survey)
+    truths, leaked = truths_of(Dataset(dataset.root, val)), leaks(train, val, survey.copies)
     if boxes:
         train, val = _largest(train) if objects == "largest" else train, _largest(val)
     return Pictures(dataset.root, classes, train, val, held_out, survey, truths, leaked)
@@ -148,19 +147,14 @@ def _largest(samples: Sequence[Sample]) -> tuple[Sample, ...]:
     return tuple(max(group, key=area) for group in groups.values())
 
 
-def _groups(samples: Sequence[Sample], copies: Mapping[str, int]) -> np.ndarray:
-    return link(*zip(*((sample.path, sample.group, copies.get(sample.path)) for sample in samples), strict=True))
-
-
-def _hold_out(samples: Sequence[Sample], survey: Survey, seed: int) -> tuple[tuple[Sample, ...], tuple[Sample, ...]]:
-    groups = _groups(samples, survey.copies if survey.holds_copies_together else {})
-    split = hold_out([sample.label for sample in samples], groups, np.random.default_rng(seed))
-    return tuple(compress(samples, split.train)), tuple(compress(samples, split.test))
-
-
-def _leaked(train: Sequence[Sample], val: Sequence[Sample], survey: Survey) -> frozenset[str]:
-    groups = _groups([*train, *val], survey.copies)
-    return frozenset(sample.path for sample in compress(val, np.isin(groups[len(train) :], groups[: len(train)])))
+def _hold_out(samples: Sequence[Sample], dataset: Dataset, survey: Survey, seed: int) -> list[tuple[Sample, ...]]:
+    labels, random = [sample.label for sample in samples], np.random.default_rng(seed)
+    if survey.is_of_format_1:  # it knew no copies, no groups but a list's, and no limit to their size
+        groups = groups_of(samples, {}) if dataset.source else link([sample.path for sample in samples])
+        split = hold_out(labels, groups, random, most=1)
+    else:
+        split = hold_out(labels, groups_of(samples, survey.copies), random)
+    return [tuple(compress(samples, side)) for side in split]
 
 
 def mean_boxes(dataset: Dataset) -> dict[str, list[float]]:

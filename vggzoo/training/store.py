@@ -79,7 +79,7 @@ class RunFolder:
                 Reading.from_record(stored["reading"]),
                 {line["path"]: Content(bytes.fromhex(line["sha256"]), line["stamp"]) for line in lines},
                 {line["path"]: line["copies"] for line in lines if line["copies"] is not None},
-                holds_copies_together=not is_first_format,
+                is_first_format,
             )
 
     def check(self, pictures: Pictures, seed: int) -> Record | None:
