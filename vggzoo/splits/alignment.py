@@ -136,7 +136,7 @@ def _matching_tiles(pairs: np.ndarray, warps: np.ndarray, fits: np.ndarray) -> n
     share = tiles / np.maximum(textured.sum(axis=1), 1)
     detailed = (textured & cornered & (one > _TEXTURED**2)).sum(axis=1) >= _MANY_CORNERS
     return np.select(
-        [corners >= _MANY_CORNERS, detailed & (fits > 0.5), (corners >= _FEW_CORNERS) | (tiles >= _MANY_TILES)],
+        [corners >= _MANY_CORNERS, detailed & (fits > 0.65), (corners >= _FEW_CORNERS) | (tiles >= _MANY_TILES)],
         [share, np.maximum(share, 0.25), 0.6 * share**4],
     )
 

@@ -29,7 +29,7 @@ _NEIGHBOURHOOD = 50  # pictures
 _FARTHEST = 0.65  # a copy's squared distance, as a share of its neighbourhood's
 _FARTHEST_UNCONFIRMED = 0.3  # the same, where there are no pixels to confirm it
 _MISSES = 2  # neighbours that prove to be no copies, before a picture is left alone
-_LEAST_BY_LAYOUT = 0.4  # agreement: so short a descriptor puts strangers side by side
+_CERTAIN = 0.4  # an agreement that will do at any distance, and the least where brightness alone suggests a pair
 _LEAST_IN_A_SCENE, _SMALLEST_SCENE = 0.95, 8
 _BATCH = 32
 _BLACK = 20  # levels
@@ -61,7 +61,7 @@ def find_copies(
             looks = run_ahead(pool, partial(_look_at, reading), batches, 2 * thread_count())
             thumbnails, in_colour, in_grey = map(np.concatenate, zip(*looks, strict=True))
             search = _Search(thumbnails, pool)
-            second = (in_grey, _LEAST_BY_LAYOUT) if descriptors is None else (shortened(descriptors)[distinct], 0)
+            second = (in_grey, _CERTAIN) if descriptors is None else (shortened(descriptors)[distinct], 0)
             lists = [(*_neighbours(rows), least) for rows, least in [(in_colour, 0), second]]
             alike = search.sets(lists)
             if (in_scenes := _are_scenes(alike, link(labels)[distinct])).any():
@@ -143,8 +143,9 @@ class _Search:
         sets = np.arange(len(self._thumbnails))
         for found, distances, least in lists:
             misses = np.zeros(len(sets), int)
-            for others, needed in zip(found.T, np.maximum(distances.T / _FARTHEST, least), strict=True):
-                tried = np.flatnonzero((needed < 1) & (misses < _MISSES) & (sets != sets[others]))
+            for others, distance in zip(found.T, distances.T / _FARTHEST, strict=True):
+                needed = np.maximum(np.minimum(distance, _CERTAIN), least)
+                tried = np.flatnonzero((distance < 1) & (misses < _MISSES) & (sets != sets[others]))
                 ones = tried[self._agreement(tried, others[tried]) > needed[tried]]
                 sets = components(len(sets), sets[ones], sets[others[ones]])[sets]
                 misses[tried] += sets[tried] != sets[others[tried]]
