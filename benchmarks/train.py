@@ -33,10 +33,9 @@ from vggzoo.data.images import Reading, read_image, scaled_size
 from vggzoo.paper import CROP
 from vggzoo.training.init import starting_model
 from vggzoo.training.loader import Batch, default_workers
-from vggzoo.training.loop import Stepper
+from vggzoo.training.loop import Machine, Session, Silent, Stepper, opened
 from vggzoo.training.pictures import Colours, Pictures, Survey, measure_colours
 from vggzoo.training.recipe import Recipe, Stage
-from vggzoo.training.session import Machine, Session, Silent, opened
 
 CLASSES = tuple(f"n{number:08}" for number in range(1000))
 Steps = Iterator[object]

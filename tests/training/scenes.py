@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 
 from vggzoo.data.datasets import open_dataset
+from vggzoo.training.loop import Machine
 from vggzoo.training.pictures import choose_pictures
 from vggzoo.training.recipe import read_recipe
-from vggzoo.training.session import Machine
 
 CPU = Machine("cpu", "fp32", workers=1)
 CLASSES = ("blue", "green", "red")

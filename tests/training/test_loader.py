@@ -5,9 +5,8 @@ from PIL import Image
 from torchvision.transforms.functional import crop, resize
 
 from vggzoo.data.datasets import Sample
-from vggzoo.training.loader import Loader
+from vggzoo.training.loader import Loader, Request
 from vggzoo.training.pictures import Pictures
-from vggzoo.training.sampling import Request
 
 SIZES = [(512, 384), (384, 512), (512, 512), (96, 64), (1024, 768), (256, 256)]
 PLACES = [(0, 0), (0.999999, 0.999999), (0.3, 0.7)]

@@ -19,11 +19,10 @@ from vggzoo.distributed import Ranks
 from vggzoo.errors import SettingError
 from vggzoo.training.forward import frozen_trunk, net_input
 from vggzoo.training.init import starting_model
-from vggzoo.training.loader import Loader
-from vggzoo.training.objective import Regression
+from vggzoo.training.learner import Regression
+from vggzoo.training.loader import Loader, Sampler
 from vggzoo.training.pictures import Colours, choose_pictures
 from vggzoo.training.recipe import Stage, read_recipe
-from vggzoo.training.sampling import Sampler
 
 COLOURS = Colours([0.5] * 3, [0.25] * 3, np.zeros((3, 3)).tolist())
 WIDTH, HEIGHT = 300, 120

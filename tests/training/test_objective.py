@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from vggzoo.training.learner import Classification
 from vggzoo.training.loader import Batch
-from vggzoo.training.objective import Classification
 from vggzoo.training.recipe import Stage
 
 OUTPUTS, LABELS = torch.randn(4, 3, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 1, 2, 2])

@@ -12,10 +12,9 @@ from vggzoo.distributed import Ranks
 from vggzoo.errors import SettingError
 from vggzoo.models.layers import named_layers
 from vggzoo.training.init import check_models, starting_model
-from vggzoo.training.loader import Loader
+from vggzoo.training.loader import Loader, Sampler
 from vggzoo.training.recipe import read_recipe
 from vggzoo.training.run import train
-from vggzoo.training.sampling import Sampler
 from vggzoo.weights.folder import save_folder
 
 STEPS = 20

@@ -14,9 +14,9 @@ from timm.data import create_transform, resolve_model_data_config
 from tests.training.scenes import CLASSES, CPU, narrow_a, pictures_in, records
 from vggzoo.errors import RunError
 from vggzoo.training.loader import Loader
+from vggzoo.training.loop import Silent
 from vggzoo.training.recipe import read_recipe
 from vggzoo.training.run import train
-from vggzoo.training.session import Silent
 
 
 class Heard(Silent):
@@ -40,6 +40,7 @@ def test_finetuning_leaves_a_folder_that_timm_scores_as_validation_did(pictures,
 
     model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
     assert (model.pretrained_cfg["label_names"], model.pretrained_cfg["license"]) == (list(CLASSES), "mit")
+    assert model.pretrained_cfg["description"].startswith('Trained by the vggzoo recipe "finetune" on 18 pictures')
     prepare = create_transform(**resolve_model_data_config(model))
     outputs = model(torch.stack([prepare(Image.open(pictures.root / sample.path)) for sample in pictures.val]))
     labels = torch.tensor([CLASSES.index(sample.label) for sample in pictures.val])

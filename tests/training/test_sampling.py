@@ -6,8 +6,8 @@ from PIL import Image
 from scipy import stats
 
 from vggzoo.distributed import Ranks
+from vggzoo.training.loader import Sampler
 from vggzoo.training.recipe import Stage
-from vggzoo.training.sampling import Sampler
 
 JITTER = Stage("s", short_side=(256, 512), batch=10)
 

@@ -3,7 +3,6 @@
 import csv
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,8 +14,6 @@ from vggzoo.errors import DataError, SettingError
 
 if TYPE_CHECKING:
     from vggzoo.runs.rows import Item
-
-Printer = Callable[[str, list[str], list[float]], None]
 
 
 @with_flags("overwrite", "label_column", "split_column", "group_column")
@@ -53,19 +50,19 @@ def predict(
 
         files = list(map(str, find_images(images, listed)))
         reading = Reading.of(files, are_named_as(ILSVRC, files), ends)
-        fusion = Fusion(
-            model or [DEFAULT_MODEL], views or "dense", parse_scales(scales), flags.device, flags.precision, reading
-        )
+        models, sides = model or [DEFAULT_MODEL], parse_scales(scales)
+        fusion = Fusion(models, views or "dense", sides, flags.device, flags.precision, reading)
         results, classes, score = fusion(files), fusion.classes, "probability"
 
-    show = _print_json if as_json else _csv_printer(score) if as_csv else _text_printer(score)
-    unread = 0
+    form, unread = "json" if as_json else "csv" if as_csv else "text", 0
+    if as_csv:
+        print(f"path,rank,label,{score}")
     with counting("Classifying", wanted=len(files) > 1 and not sys.stdout.isatty()) as progress:
         progress(0, len(files))
         for done, (file, result) in enumerate(zip(files, results, strict=True), start=1):
             if not isinstance(result, UnreadableImage):
                 best = (-result).argsort(kind="stable")[:top]
-                show(file, [classes[index] for index in best], result[best].tolist())
+                _show(form, score, file, [classes[index] for index in best], result[best].tolist())
             elif flags.strict or len(files) == 1:
                 raise result
             else:
@@ -84,25 +81,13 @@ def _name(item: "Item") -> str:
     return f"{item.file}#xywh={left:g},{top:g},{right - left:g},{bottom - top:g}"
 
 
-def _print_json(path: str, labels: list[str], scores: list[float]) -> None:
-    print(json.dumps({"path": path, "labels": labels, "scores": scores}))
-
-
-def _csv_printer(score: str) -> Printer:
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(["path", "rank", "label", score])
-
-    def show(path: str, labels: list[str], scores: list[float]) -> None:
-        for rank, (label, value) in enumerate(zip(labels, scores, strict=True), start=1):
-            table.writerow([spreadsheet_text(path), rank, spreadsheet_text(label), f"{value:.6g}"])
-
-    return show
-
-
-def _text_printer(score: str) -> Printer:
-    def show(path: str, labels: list[str], scores: list[float]) -> None:
-        say(path)
-        for label, value in zip(labels, scores, strict=True):
-            say(f"  margin {value:+.2f}  {label}" if score == "margin" else f"  {value:6.1%}  {label}")
-
-    return show
+def _show(form: str, score: str, path: str, labels: list[str], scores: list[float]) -> None:
+    if form == "json":
+        print(json.dumps({"path": path, "labels": labels, "scores": scores}))
+    elif form == "csv":
+        ranked = enumerate(zip(map(spreadsheet_text, labels), scores, strict=True), start=1)
+        rows = ([spreadsheet_text(path), rank, label, f"{value:.6g}"] for rank, (label, value) in ranked)
+        csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
+    else:
+        line = "  margin {:+.2f}  {}" if score == "margin" else "  {:6.1%}  {}"
+        say(path, *map(line.format, scores, labels))

@@ -45,8 +45,8 @@ def train(
     from vggzoo.distributed import joined
     from vggzoo.reports import training as reports
     from vggzoo.training import run
+    from vggzoo.training.loop import Machine, Stopped
     from vggzoo.training.pictures import Pictures, choose_pictures
-    from vggzoo.training.session import Machine, Stopped
     from vggzoo.training.store import RunFolder
 
     machine = Machine(flags.device, flags.precision, workers, micro_batch, 60 * checkpoint_minutes)

@@ -18,11 +18,18 @@ from vggzoo.errors import DataError, SettingError
 
 
 def accelerate(model: nn.Module, *, device: str | None = None, precision: str = "auto") -> nn.Module:
-    """A module that gives what `model` gives in eval mode, sooner. For inference only.
+    """Speed up a VGG's inference. Its weights are taken as they are now.
 
-    `model` is one of our VGGs, timm's or torchvision's. Where it has a `forward` or fc layers of its own, those run in
-    torch around the accelerated convolutions. Its weights are taken as they are now. The work is done on `device`, by
-    default the model's own.
+    Args:
+        model: One of our VGGs, timm's or torchvision's. A `forward` or fc layers of its own still run in torch.
+        device: Where the work is done: "cpu", "cuda" and so on. By default the model's own.
+        precision: "fp32", "bf16", or "auto" for bf16 where the device has it.
+
+    Returns:
+        A module that gives what `model` gives in eval mode. It has no gradients.
+
+    Example:
+        >>> logits = vggzoo.accelerate(model)(torch.rand(2, 3, 224, 224))
     """
     if not isinstance(model, VGG | TorchvisionVGG):
         raise SettingError(f"accelerate takes a VGG of vggzoo, timm or torchvision, not a {type(model).__name__}.")

@@ -75,7 +75,8 @@ class Engine:
         """
         if self.device == "cpu":
             align_torch()
-        with closed(read_ahead(read, items, for_gpu=self.device == "cuda")) as readings:
+        read_ahead: Any = in_processes if self.device == "cuda" and _worth_processes(items) else in_threads
+        with closed(read_ahead(read, items)) as readings:
             for_net, for_caller = tee(map(self._checked, readings))
             with closed(self.backend.run(chain.from_iterable(views for views, _ in for_net), flip, pooled)) as outputs:
                 for _, count in for_caller:
@@ -99,6 +100,7 @@ class Engine:
 
     def record(self, reading: Reading) -> dict[str, Any]:
         """Everything about this net that its outputs depend on, and its weights' origin."""
+        reduced = self._may_reduce(reading) and DRAFT_RULES
         return {
             "name": self.title,
             "origin": self.config.get("description") or self.config.get("hf_hub_id"),
@@ -107,7 +109,7 @@ class Engine:
             "layer": self.layer,
             "precision": self.precision,
             "device": self.device,
-            "decoding": {"rules": DECODING_RULES, **reading.record(), "draft": self._drafts(reading) and DRAFT_RULES},
+            "decoding": {"rules": DECODING_RULES, **reading.record(), "draft": reduced},
             "ceil_pooling": self.ceil_pooling,
             "global_pooling": getattr(self.backend, "pooling", "avg"),
             "preprocessing": {key: self.data_config[key] for key in ("mean", "std", "interpolation")},
@@ -129,14 +131,14 @@ class Engine:
         """The picture at each scale, as uint8 (height, width, 3)."""
         if self.fixed_size:
             return [self.read_as_timm(source, reading)]
-        options: dict[str, Any] = {"as_stored": reading.as_stored, "ranges": reading.ranges}
-        return read_scaled(source, scales, self.config["interpolation"], draft=self._drafts(reading), **options)
+        options: Any = {"as_stored": reading.as_stored, "ranges": reading.ranges, "draft": self._may_reduce(reading)}
+        return read_scaled(source, scales, self.config["interpolation"], **options)
 
     def read_as_timm(self, source: Source, reading: Reading) -> np.ndarray:
         """The crop that the model's own timm transform makes, as uint8 (height, width, 3)."""
         return self._own_transform(reading.image(source)).permute(1, 2, 0).numpy()
 
-    def _drafts(self, reading: Reading) -> bool:
+    def _may_reduce(self, reading: Reading) -> bool:
         """A benchmark's pictures are decoded in full."""
         return not (self.exact or reading.as_stored)
 
@@ -182,14 +184,8 @@ class MaxHead:
             yield [features @ self.weight.T + self.bias]
 
 
-def read_ahead(read: Read[T], items: Iterable[T], for_gpu: bool) -> Iterator[Views]:
-    """Each item's views in order, or the error that reading it raised."""
-    if for_gpu and isinstance(items, Sequence) and len(items) >= _ITEMS_WORTH_PROCESSES and _can_fork():
-        return in_processes(read, items)
-    return in_threads(read, items)
-
-
 def in_threads(read: Read[T], items: Iterable[T]) -> Iterator[Views]:
+    """Each item's views in order, or the error that reading it raised."""
     count = min(thread_count(), _MOST_THREADS)
     with workers(count) as pool:
         yield from run_ahead(pool, partial(_attempt, read), items, ahead=4 * count)
@@ -208,13 +204,10 @@ def in_processes(read: Read[T], items: Sequence[T]) -> Iterator[Views]:
     listed: Any = items
     options: dict[str, Any] = {"multiprocessing_context": "fork", "generator": torch.Generator()}
     count = min(max(1, thread_count() - 2), _MOST_PROCESSES)
-    for pixels, shapes in torch.utils.data.DataLoader(
-        listed, _ITEMS_A_BATCH, num_workers=count, collate_fn=batch, **options
-    ):
-        ends = np.cumsum(
-            [np.prod(shape) for one in shapes if not isinstance(one, VggzooError) for shape in one], dtype=int
-        )
-        flat = iter(np.split(pixels.numpy(), ends))
+    loader = torch.utils.data.DataLoader(listed, _ITEMS_A_BATCH, num_workers=count, collate_fn=batch, **options)
+    for pixels, shapes in loader:
+        sizes = [np.prod(shape) for one in shapes if not isinstance(one, VggzooError) for shape in one]
+        flat = iter(np.split(pixels.numpy(), np.cumsum(sizes, dtype=int)))
         for one in shapes:
             yield one if isinstance(one, VggzooError) else list(map(np.reshape, islice(flat, len(one)), one))
 
@@ -227,6 +220,8 @@ def _attempt(read: Read[T], item: T) -> Views:
         return error.with_traceback(None)
 
 
-def _can_fork() -> bool:
-    free_to = sys.platform == "linux" and not current_process().daemon
-    return free_to and shutil.disk_usage("/dev/shm").free >= _SHARED_MEMORY_NEEDED
+def _worth_processes(items: Iterable[Any]) -> bool:
+    """A GPU outruns reading threads."""
+    can_fork = sys.platform == "linux" and not current_process().daemon
+    are_many = isinstance(items, Sequence) and len(items) >= _ITEMS_WORTH_PROCESSES
+    return are_many and can_fork and shutil.disk_usage("/dev/shm").free >= _SHARED_MEMORY_NEEDED

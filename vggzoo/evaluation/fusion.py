@@ -20,6 +20,17 @@ _GRID = 5
 
 
 class Fusion:
+    """One or more nets as one classifier, by the mean of their views' probabilities.
+
+    Args:
+        models: Names, as `--model` takes them.
+        views: "dense", "single-crop", "multi-crop" or "dense+multi-crop".
+        scales: Short sides. By default the one that suits each model.
+
+    Example:
+        >>> [probabilities] = Fusion(["vgg_d_repro"])(["photo.jpg"])  # or an `UnreadableImage`
+    """
+
     def __init__(
         self,
         models: Sequence[str],

@@ -23,7 +23,7 @@ from vggzoo.models.registry import DEFAULT_MODEL
 from vggzoo.paper import departures, nearest_row
 from vggzoo.runs.job import Job, Work
 from vggzoo.runs.results import INDEX, REPORT, RESULTS, EvaluationResults, Record
-from vggzoo.runs.rows import Filled, Item, RowFile
+from vggzoo.runs.rows import Filled, Item, RowFile, on_files
 from vggzoo.splits.copies import leaks_into
 
 _MISTAKES_KEPT = 24
@@ -60,7 +60,7 @@ class Evaluation(Job[EvaluationResults]):
         """A view that is new outdates nothing."""
         file = self.out / _file_name(view)
         stale = [self.out / name for name in (INDEX, RESULTS, REPORT) if file.exists()]
-        return RowFile(file, self._fusion.width, view.record(), lambda items: view([one.file for one in items]), stale)
+        return RowFile(file, self._fusion.width, view.record(), on_files(view), stale)
 
     def _begin(self) -> None:
         (self.out / "views").mkdir(exist_ok=True)

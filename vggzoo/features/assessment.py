@@ -4,18 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vggzoo.data.images import Reading
 from vggzoo.errors import DataError
-from vggzoo.features.classifier import Classifier
-from vggzoo.features.descriptor import Settings
-from vggzoo.features.protocols import Protocol
-from vggzoo.features.task import Task
-from vggzoo.files import write_lines
+from vggzoo.features.protocols import Protocol, Task
 from vggzoo.runs.results import short_path
 from vggzoo.splits.copies import find_copies, shortened
 from vggzoo.splits.splitter import Split, draw, folds, link, members_of, without_leaks
@@ -23,7 +18,6 @@ from vggzoo.svm.cross_validate import HeldOut, Scorer, cross_validate
 from vggzoo.svm.model import SVM
 from vggzoo.svm.solver import Solver
 
-PREDICTIONS = "predictions.jsonl"
 _DRAWS = 3
 _SHOWN = 24
 _TOP = 5
@@ -70,19 +64,13 @@ def _in_folds(task: Task, groups: np.ndarray, random: np.random.Generator) -> Sc
     return Scheme(f"{len(splits)}-fold cross-validation", splits, ours=True)
 
 
-@dataclass(frozen=True)
-class Assessment:
-    task: Task
-    held_out: HeldOut
+class Assessment(NamedTuple):
     weight: np.ndarray
     bias: np.ndarray
+    predictions: Iterator[dict[str, Any]]
     findings: dict[str, Any]
+    """Fields of `ExtractionResults`."""
     remarks: list[str]
-
-    def save(self, folder: Path, settings: Settings, sha256: Sequence[str], reading: Reading) -> None:
-        write_lines(folder / PREDICTIONS, _predictions(self.task, self.held_out))
-        task = self.task
-        Classifier(self.weight, self.bias, task.classes, task.multi_label, settings, sha256, reading).save(folder)
 
 
 def assess(
@@ -124,7 +112,7 @@ def assess(
         "without_leaks": _without_leaks(scorer, scheme, held_out, together),
     }
     remarks = [*_remarks_on_labels(task, contents), *_remarks(task, scheme, learnt, scores, found)]
-    return Assessment(task, held_out, *svm.solver.weights(final.duals), found, remarks)
+    return Assessment(*svm.solver.weights(final.duals), _predictions(task, held_out), found, remarks)
 
 
 def _without_leaks(scorer: Scorer, scheme: Scheme, held_out: HeldOut, groups: np.ndarray) -> dict[str, Any] | None:

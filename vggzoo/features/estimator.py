@@ -31,6 +31,9 @@ class LinearSVM(ClassifierMixin, BaseEstimator):
         random_state: Decides the held-out fifth.
 
     `y` is a label for each row, or a matrix of 0 and 1 with a column for each class.
+
+    Example:
+        >>> labels = vggzoo.LinearSVM().fit(descriptors, classes).predict(descriptors)
     """
 
     def __init__(self, C: float | Sequence[float] = COSTS, *, balanced: bool = True, random_state: Any = 0) -> None:
@@ -82,7 +85,18 @@ class LinearSVM(ClassifierMixin, BaseEstimator):
 
 
 def load_classifier(run: str | os.PathLike[str], *, device: str = "auto", precision: str = "auto") -> Pipeline:
-    """The classifier that `vggzoo extract --svm` wrote to `run`, as a fitted pipeline from pictures to classes."""
+    """Load the classifier that `vggzoo extract --svm` wrote.
+
+    Args:
+        run: The run's folder, or its `classifier.safetensors`.
+        device, precision: As for `Extractor`.
+
+    Returns:
+        A fitted scikit-learn `Pipeline` of an `Extractor` and a `LinearSVM`, from pictures to classes.
+
+    Example:
+        >>> labels = vggzoo.load_classifier("runs/photos").predict(["photo.jpg"])
+    """
     saved = Classifier.load(Path(run))
     settings = saved.settings
     if settings.box:

@@ -17,10 +17,9 @@ from vggzoo.data.samples import describe_classes
 from vggzoo.distributed import Ranks
 from vggzoo.errors import DataError, RunError, SettingError
 from vggzoo.features import classifier
-from vggzoo.features.assessment import PREDICTIONS, Scheme, assess, random_splits
+from vggzoo.features.assessment import Scheme, assess, random_splits
 from vggzoo.features.descriptor import Describer, Settings
-from vggzoo.features.protocols import Protocol
-from vggzoo.features.task import Task
+from vggzoo.features.protocols import Protocol, Task
 from vggzoo.files import replacing, write_lines
 from vggzoo.paper import transfer_result
 from vggzoo.runs.job import Job, Work, claimed
@@ -28,6 +27,7 @@ from vggzoo.runs.results import FEATURES, INDEX, REPORT, RESULTS, ExtractionResu
 from vggzoo.runs.rows import Filled, Item, RowFile
 from vggzoo.splits.splitter import link, without_leaks
 
+_PREDICTIONS = "predictions.jsonl"
 _EACH_DIGIT = 20
 
 
@@ -49,13 +49,10 @@ class Extraction(Job[ExtractionResults]):
         self._describer = Describer(self.settings, self.device, self.precision, protocol.scales if protocol else None)
         as_stored = are_named_as(BENCHMARKS, task.files) if protocol else task.as_stored
         self._reading = Reading.of(task.files, as_stored, self.pixel_range)
-        self._findings = [
-            self.out / name for name in (RESULTS, PREDICTIONS, REPORT, *[classifier.FILE] * self.overwrite)
-        ]
-        settings, compute = self._describer.record(self._reading), partial(self._describer, reading=self._reading)
-        file = RowFile(
-            self.out / FEATURES, self._describer.width, settings, compute, [self.out / INDEX, *self._findings]
-        )
+        stale = RESULTS, _PREDICTIONS, REPORT, *[classifier.FILE] * self.overwrite
+        self._findings, describer = [self.out / name for name in stale], self._describer
+        settings, compute = describer.record(self._reading), partial(describer, reading=self._reading)
+        file = RowFile(self.out / FEATURES, describer.width, settings, compute, [self.out / INDEX, *self._findings])
         items = [Item(task.root / row.path, row.box if box else None) for row in task.rows]
         return Work(task.root, task.source or task.root, [row.path for row in task.rows], items, [file], bool(protocol))
 
@@ -114,7 +111,9 @@ class Extraction(Job[ExtractionResults]):
         self._note("Training the SVM.")
         outcome = assess(task, open_run(self.out).rows, hashes, self._reading, protocol, draws, self.seed)
         settings = replace(self.settings, models=[net.name for net in describer.nets], scales=describer.scales)
-        outcome.save(self.out, settings, [net.sha256 for net in describer.nets], self._reading)
+        about = task.classes, task.multi_label, settings, [net.sha256 for net in describer.nets], self._reading
+        write_lines(self.out / _PREDICTIONS, outcome.predictions)
+        classifier.Classifier(outcome.weight, outcome.bias, *about).save(self.out)
         return structs.replace(results, **outcome.findings, remarks=[*results.remarks, *outcome.remarks])
 
     def _departures(self, used: dict[str, Any]) -> Iterator[str]:

@@ -29,6 +29,9 @@ class Extractor(TransformerMixin, BaseEstimator):
             By default `fit` finds them, or else each `transform` does in the pictures that it is given.
         device: "cpu", "cuda", "cuda:1", "mps", or "auto" for the best present.
         precision: "fp32", "bf16", or "auto" for bf16 where the device has it.
+
+    Example:
+        >>> descriptors = vggzoo.Extractor().transform(["photo.jpg"])  # (1, 4096)
     """
 
     def __init__(

@@ -19,6 +19,7 @@ from vggzoo.evaluation.fusion import Fusion, View, crop_starts
 from vggzoo.metrics import softmax
 from vggzoo.models.outputs import labels_of, output_names
 from vggzoo.paper import CROP, WINDOW
+from vggzoo.parallel import in_step
 from vggzoo.weights.folder import LOCALISER_FORMAT, LocaliserFile
 
 VIEWS = ("single-crop", "dense")
@@ -67,7 +68,17 @@ class _Look(NamedTuple):
 
 
 class Localiser:
-    """The regressors and classifiers of one or more runs of the `localise` recipe, at one or more scales."""
+    """Finds classes with their boxes: called with pictures, it yields a `Found` or an `UnreadableImage` for each.
+
+    Args:
+        runs: Folders that `vggzoo train localise` wrote. Several are fused.
+        views: "dense", or "single-crop" for the simple protocol.
+        scales: Short sides. By default the one that each run was trained at.
+
+    Example:
+        >>> [found] = Localiser(["runs/finder"])(["photo.jpg"])
+        >>> label, score, box = found.guesses[0]
+    """
 
     def __init__(
         self,
@@ -127,12 +138,12 @@ class Localiser:
             for pair in self._pairs
             for view, flip in zip(pair, (not self.simple, False), strict=True)
         ]
-        for source, *maps in zip(sources, *streams, strict=True):
+        for at, maps in enumerate(in_step(streams)):
             if errors := [one for one in maps if isinstance(one, UnreadableImage)]:
                 yield errors[0]
                 continue
-            size = self.reading.size(source)
-            pairs = zip(self._pairs, maps[::2], maps[1::2], strict=True)
+            size = self.reading.size(sources[at])
+            pairs: Any = zip(self._pairs, maps[::2], maps[1::2], strict=True)
             looks = [self._look(size, view, logits[0], outputs[0, 0]) for (_, view), logits, outputs in pairs]
             yield np.concatenate([size, *self._answers(looks, size)], axis=None)
 

@@ -2,20 +2,20 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import compress, count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from vggzoo.boxes import Box, NoBoxes, Truth, in_pixels, is_hit
 from vggzoo.data.datasets import find_images, pictures_to_score
-from vggzoo.data.images import AS_SEEN, Reading, Source, UnreadableImage
+from vggzoo.data.images import AS_SEEN, Reading, Source
 from vggzoo.data.samples import Dataset, truths_of
 from vggzoo.distributed import Ranks
 from vggzoo.errors import DataError, SettingError
@@ -27,7 +27,7 @@ from vggzoo.paper import LOCALISATION
 from vggzoo.parallel import workers
 from vggzoo.runs.job import Job, Work
 from vggzoo.runs.results import BOXES, REPORT, RESULTS, LocalisationResults, Record
-from vggzoo.runs.rows import Filled, Item, RowFile
+from vggzoo.runs.rows import Filled, Item, RowFile, on_files
 from vggzoo.splits.copies import leaks_into
 
 _SHOWN = 48  # pictures on the page, and all that are drawn of a labelled set
@@ -58,17 +58,11 @@ class Localisation(Job[LocalisationResults]):
         self._dataset, self._truths = dataset, truths = self._read()
         paths, files = list(truths), [dataset.root / path for path in truths]
         reading = Reading.of(files, dataset.as_stored, self.pixel_range)
-        self._localiser = localiser = Localiser(
-            self.runs, self.views, self.scales, self.device, self.precision, reading
-        )
+        localiser = Localiser(self.runs, self.views, self.scales, self.device, self.precision, reading)
         outputs_for(dataset.classes, localiser.labels, str(self.runs[0]))
-        self._weights = [net.record(net.as_trained(reading)) for net in localiser.nets]
-
-        def compute(items: Sequence[Item]) -> Iterator[np.ndarray | UnreadableImage]:
-            return localiser.rows([item.file for item in items])
-
+        self._localiser, self._weights = localiser, [net.record(net.as_trained(reading)) for net in localiser.nets]
         stale = [self.out / name for name in (BOXES, RESULTS, REPORT)]
-        file = RowFile(self.out / "rows.npy", localiser.width, localiser.record(), compute, stale)
+        file = RowFile(self.out / "rows.npy", localiser.width, localiser.record(), on_files(localiser.rows), stale)
         data = (dataset.source or dataset.root) if dataset.samples else None
         return Work(dataset.root, data, paths, list(map(Item, files)), [file], bool(data and dataset.is_benchmark))
 
@@ -92,20 +86,17 @@ class Localisation(Job[LocalisationResults]):
         """Those of `boxes.jsonl`."""
         write_lines(self.out / BOXES, self.lines)
 
-        def scores(paths: Iterable[str]) -> Record:
-            pairs = ((localiser.found(kept[path]), truths[path]) for path in paths)
-            return errors(pairs, localiser.trained[0].mean_boxes)
-
-        leaked = leaks_into(dataset, localiser.reading)
-        clean = kept.keys() - leaked
+        pairs = {path: (localiser.found(row), truths[path]) for path, row in kept.items() if truths[path]}
+        mean_boxes, without_leaks = localiser.trained[0].mean_boxes, None
+        if leaked := leaks_into(dataset, localiser.reading):
+            clean = [pair for path, pair in pairs.items() if path not in leaked]
+            without_leaks = {"pictures": len(clean), "metrics": _errors(clean, mean_boxes).get("metrics", {})}
         paper = LOCALISATION[self.views] if dataset.samples and is_ilsvrc(localiser.labels) else None
         runs = [run.resolve().name for run in self.runs]
         return LocalisationResults(
             **common,
-            **(scores(kept) if dataset.samples else {}),
-            without_leaks={"pictures": len(clean), "metrics": scores(clean)["metrics"] if clean else {}}
-            if leaked
-            else None,
+            **_errors(list(pairs.values()), mean_boxes),
+            without_leaks=without_leaks,
             settings={"runs": runs, "views": self.views, "scales": localiser.scales},
             weights=self._weights,
             split=dataset.samples[0].split if dataset.samples else None,
@@ -179,31 +170,28 @@ def _line(path: str, found: Found, truth: Truth, drawing: str | None) -> Record:
         "boxes": [in_pixels(guess.box) for guess in found.guesses],
         "drawn": drawing,
     }
-    hits = {spelt_out(label): is_hit(answers_for(found, label), boxes) for label, boxes in truth.items()}
+    hits = {spelt_out(label): _is_found(found, label, boxes) for label, boxes in truth.items()}
     return line | ({"found": hits} if hits else {})
 
 
-def answers_for(found: Found, label: str) -> list[np.ndarray]:
-    """The simple protocol is told the class. The dense one must have it among its guesses."""
-    return [found.central[label]] if found.central else [guess.box for guess in found.guesses if guess.label == label]
+def _is_found(found: Found, label: str, true_boxes: Sequence[Box]) -> bool:
+    """The simple protocol is given the true class. The dense one must have it among its guesses."""
+    guesses = (guess.box for guess in found.guesses if guess.label == label)
+    return is_hit([found.central[label]] if found.central else guesses, true_boxes)
 
 
-def errors(pictures: Iterable[tuple[Found, Truth]], mean_boxes: Mapping[str, Sequence[float]]) -> dict[str, Any]:
+def _errors(pictures: Sequence[tuple[Found, Truth]], mean_boxes: Mapping[str, Sequence[float]]) -> Record:
     """Each picture counts once for each class in it. The baseline is the true class's mean box."""
-    wrong, blind, by_class = [], [], defaultdict(list)
+    labels, wrong, baseline = [], [], []
     for found, truth in pictures:
         for label, true_boxes in truth.items():
-            wrong.append(not is_hit(answers_for(found, label), true_boxes))
-            blind.append(not is_hit([np.multiply(mean_boxes.get(label, 0), found.size * 2)], true_boxes))
-            by_class[label].append(wrong[-1])
-    return {
-        "cases": len(wrong),
-        **error_rates({"localisation_error": np.array(wrong), "mean_box_error": np.array(blind)}),
-        "classes": [
-            {"name": name, "cases": len(misses), "error": float(np.mean(misses))}
-            for name, misses in sorted(by_class.items())
-        ],
-    }
+            labels.append(label)
+            wrong.append(not _is_found(found, label, true_boxes))
+            baseline.append(not is_hit([np.multiply(mean_boxes.get(label, 0), found.size * 2)], true_boxes))
+    cases, misses = Counter(labels), Counter(compress(labels, wrong))
+    classes = [{"name": name, "cases": cases[name], "error": misses[name] / cases[name]} for name in sorted(cases)]
+    rates = error_rates({"localisation_error": np.array(wrong), "mean_box_error": np.array(baseline)}) if cases else {}
+    return {"cases": len(wrong), "classes": classes, **rates}
 
 
 def drawn(source: Source, marks: Iterable[Mark], reading: Reading = AS_SEEN) -> Image.Image:

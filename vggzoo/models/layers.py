@@ -26,11 +26,17 @@ _FC_LAYERS = "fc6", "relu6", "fc7", "relu7", "fc8"
 
 
 class Layers(nn.Module):
-    """Maps a batch (n, 3, h, w) to a dict of the layers called `names`: `conv3_3` before its ReLU, `relu3_3` after.
+    """A module that maps a batch (n, 3, h, w) to a dict of a VGG's layers, differentiably.
 
-    It holds its own copy of `model` up to the last layer asked for, without dropout. With `normalise` it takes RGB in
-    0–1, and otherwise what `model` takes. While `frozen`, its weights need no gradient and it stays in eval mode; it
-    then refuses to run on weights that were never trained, unless `allow_untrained`.
+    Args:
+        model: It is copied, up to the last layer asked for and without dropout.
+        names: The paper's: `conv3_3` is before its ReLU, and `relu3_3` after.
+        normalise: Whether to take RGB in 0–1, and not what `model` takes.
+        frozen: Whether its weights need no gradient, and it stays in eval mode.
+        allow_untrained: Whether, frozen, it runs on weights that were never trained.
+
+    Example:
+        >>> maps = vggzoo.Layers(model, ["relu3_3"], normalise=True)(torch.rand(1, 3, 64, 64))["relu3_3"]
     """
 
     def __init__(

@@ -3,28 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vggzoo.paper import crop_share
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
 class Spec:
-    """Blocks of convolutions, each ending in 2×2 max pooling, then fc6, fc7 and the classifier fc8."""
+    """A net, for a plugin: blocks of convolutions, each ending in 2×2 max pooling, then fc6, fc7 and fc8.
+
+    Args:
+        name, description: What timm calls it, and a line for `vggzoo models`.
+        blocks: The kernel size of each convolution, block by block.
+        widths, hidden: The channels of each block, and of fc6 and fc7.
+        lrn, batch_norm: Local response normalisation after the first convolution; batch norm after each.
+
+    Example:
+        >>> net_a = Spec("my_a", ((3,), (3,), (3, 3), (3, 3), (3, 3)))
+    """
 
     name: str
     blocks: tuple[tuple[int, ...], ...]
-    """The kernel size of each convolution, block by block."""
     description: str = ""
     widths: tuple[int, ...] = (64, 128, 256, 512, 512)
-    """The channels of each block."""
     hidden: int = 4096
-    """The width of fc6 and fc7."""
     lrn: bool = False
-    """Local response normalisation after the first convolution."""
     batch_norm: bool = False
 
     def __post_init__(self) -> None:
@@ -38,27 +41,34 @@ class Spec:
 
 @dataclass(frozen=True)
 class Weights:
-    """Weights for the net called `net`, known to timm as `net.tag`. The first given for a net are its default."""
+    """Weights for a plugin to offer. The first given for a net are its default.
+
+    Args:
+        net, tag: timm knows them as `net.tag`.
+        source: A Hub repository with a `model.safetensors`, as "owner/repo[@revision]", or the `Path` of such a file.
+        origin, licence: Who trained them, on what, and on which terms.
+        mean, std: The net takes (RGB in 0–1 minus mean) / std.
+        interpolation, short_side: How a test image is resized.
+        ceil_pooling: Whether pooled sizes round up, as in Caffe.
+        class_names: In the order of fc8's outputs. None means ImageNet's thousand.
+        derived: Whether `source` is for this net without its 1×1 layers and LRN, and is fitted to it on loading.
+
+    Example:
+        >>> birds = Weights("vgg_d_repro", "birds", "you/birds", "Tuned on birds", "mit", class_names=["tit", "wren"])
+    """
 
     net: str
     tag: str
     source: str | Path
-    """A Hub repository that holds `model.safetensors`, as "owner/repo[@revision]", or the `Path` of such a file."""
     origin: str
-    """Who trained them, and on what."""
     licence: str
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    """With `std`, what the net's input is: (RGB in 0–1 minus mean) / std."""
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
     short_side: int = 256
-    """The short side Q of a test image that suits them."""
     ceil_pooling: bool = False
-    """Pooled sizes round up, as in Caffe."""
     class_names: Sequence[str] | None = None
-    """In the order of fc8's outputs. None means ImageNet's thousand."""
     derived: bool = False
-    """`source` holds weights for this net without its 1×1 layers and its LRN, and they are fitted to it on loading."""
 
     def __post_init__(self) -> None:
         if not self.tag.replace("-", "").replace("_", "").isalnum():
@@ -86,7 +96,11 @@ class Weights:
 
 @dataclass(frozen=True)
 class RecipeFile:
-    """A training recipe that a plugin offers: `vggzoo train NAME` reads the TOML file at `path`."""
+    """A training recipe for a plugin to offer: `vggzoo train NAME` reads the TOML file at `path`.
+
+    Example:
+        >>> slim = RecipeFile("slim", Path("slim.toml"))
+    """
 
     name: str
     path: Path

@@ -149,6 +149,10 @@ Progress = Callable[[int, int], None]
 """Told how many rows have been computed, and of how many."""
 
 
+def on_files(compute: Callable[[Sequence[Path]], Iterator[np.ndarray | UnreadableImage]]) -> Compute:
+    return lambda items: compute([item.file for item in items])
+
+
 @dataclass(frozen=True)
 class RowFile:
     """A file of rows, and how to compute them."""

@@ -1,42 +1,101 @@
-"""A net with its optimiser: one step of SGD, one batch of validation, and the tensors that a checkpoint holds."""
+"""A net with its objective and its optimiser: a step of SGD, a batch of validation, and what a checkpoint holds."""
 
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
+from timm.data.mixup import mixup_target
 from timm.scheduler import CosineLRScheduler, MultiStepLRScheduler
 from timm.utils import ModelEmaV3, distribute_bn
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from vggzoo.boxes import clipped, decode, is_hit
 from vggzoo.distributed import Ranks
 from vggzoo.models.layers import named_layers
 from vggzoo.paper import CROP
 from vggzoo.training.forward import CropNet, compiled, frozen_trunk, net_input
 from vggzoo.training.init import freeze
 from vggzoo.training.loader import Batch
-from vggzoo.training.objective import Classification, Regression
+from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Stage
 
 _MICRO_BATCH_OFF_GPU = 16  # a CPU gains nothing from more, and D then needs about 4 GB
 _LARGEST_MAP = 2**31  # elements; cuDNN's quick kernels index with 32 bits
 
 
+class Classification:
+    """Softmax cross-entropy, with label smoothing and mixup where the stage asks for them."""
+
+    errors = "top1_error", "top5_error"
+    """The first one's plateau lowers the learning rate."""
+
+    def __init__(self, stage: Stage, pictures: Pictures) -> None:
+        self._stage, self._classes = stage, len(pictures.classes)
+        shares = [count / len(pictures.train) for count in Counter(s.label for s in pictures.train).values()]
+        self.blind_losses = (-sum(share * math.log(share) for share in shares), math.log(self._classes))
+        """The losses of a net that ignores the picture: if it knows how common each class is, and if it does not."""
+
+    def loss(self, outputs: Tensor, batch: Batch, blend: float) -> Tensor:
+        """Summed over the pictures, each of which is `blend` of itself and the rest its mirror in the batch's order."""
+        targets = mixup_target(batch.labels, self._classes, blend, self._stage.label_smoothing)
+        counted = batch.readable & batch.readable.flip(0) if self._stage.mixup else batch.readable
+        return (functional.cross_entropy(outputs, targets, reduction="none") * counted).sum()
+
+    def tally(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Sums that add up over batches and ranks, for `mean_scores`."""
+        hits = outputs.topk(min(5, self._classes)).indices == batch.labels[:, None]
+        losses = functional.cross_entropy(outputs, batch.labels, reduction="none")
+        return (torch.stack([torch.ones_like(losses), losses, ~hits[:, 0], ~hits.any(1)]) * batch.readable).sum(1)
+
+
+class Regression:
+    errors = ("localisation_error",)
+    blind_losses = None
+
+    def __init__(self, pictures: Pictures) -> None:
+        self._truths = pictures.truths
+
+    def loss(self, outputs: Tensor, batch: Batch, blend: float = 1.0) -> Tensor:
+        """Summed over the samples."""
+        return ((_own(outputs, batch) - batch.targets).square().sum(1) / 2 * batch.readable).sum()
+
+    def tally(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Sums that add up over batches and ranks. Any true box of the sample's class will do."""
+        answers, wrong = decode(_own(outputs, batch).cpu().numpy()), 0
+        for answer, sample, frame in zip(answers, batch.samples, batch.frames, strict=True):
+            if frame:
+                box = clipped(answer * (frame.steps * 2) + frame.corner * 2, frame.size)
+                wrong += not is_hit([box], self._truths[sample.path][str(sample.label)])
+        return torch.stack([batch.readable.sum(), self.loss(outputs, batch), outputs.new_tensor(wrong)])
+
+
+def mean_scores(objective: Classification | Regression, tallies: Sequence[Sequence[float]]) -> dict[str, float]:
+    images, *sums = [math.fsum(column) for column in zip(*tallies, strict=True)] or [0]
+    names = ("loss", *objective.errors) if images else ()
+    return {"images": int(images)} | {name: total / images for name, total in zip(names, sums, strict=False)}
+
+
+def _own(outputs: Tensor, batch: Batch) -> Tensor:
+    """(n, 4): the outputs for each sample's class, which are all of them for a shared regressor."""
+    if outputs.shape[1] == 4:
+        return outputs
+    return outputs.unflatten(1, (-1, 4))[torch.arange(len(outputs), device=outputs.device), batch.labels]
+
+
 class Learner:
     def __init__(
-        self,
-        model: Any,
-        stage: Stage,
-        objective: Classification | Regression,
-        device: torch.device,
-        dtype: torch.dtype,
-        ranks: Ranks,
+        self, model: Any, stage: Stage, pictures: Pictures, device: torch.device, dtype: torch.dtype, ranks: Ranks
     ) -> None:
-        self._stage, self._objective, self._dtype, self._ranks = stage, objective, dtype, ranks
+        self._stage, self._dtype, self._ranks = stage, dtype, ranks
+        self.objective = Classification(stage, pictures) if stage.regress == "none" else Regression(pictures)
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
             torch._dynamo.config.optimize_ddp = False  # it would cut the compiled trunk into pieces
@@ -73,7 +132,7 @@ class Learner:
                 x = x.flip(0).lerp(x, blend)
             early = isinstance(self._net, DistributedDataParallel) and piece < pieces
             with self._net.no_sync() if early else nullcontext():  # type: ignore[operator]
-                loss = self._objective.loss(self._net(x), batch, blend) / self._stage.batch
+                loss = self.objective.loss(self._net(x), batch, blend) / self._stage.batch
                 (loss * self._ranks.size).backward()  # the ranks' gradients are averaged, and these are shares
             losses.append(loss.detach())
         self.optimiser.step()
@@ -89,7 +148,7 @@ class Learner:
     @torch.no_grad()
     def tally(self, batch: Batch) -> Tensor:
         x = net_input(batch.pixels, batch.flips, batch.shifts - self._mean, self._scale, self._dtype)
-        return self._objective.tally(CropNet(self.result, 0, frozen=self._trunk).eval()(x), batch)
+        return self.objective.tally(CropNet(self.result, 0, frozen=self._trunk).eval()(x), batch)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self.state().values()]).all())

@@ -1,31 +1,131 @@
-"""One stage, from its first step or its checkpoint to its last validation."""
+"""One stage, from its first step or its checkpoint to its last validation, and what the stages of a run share."""
 
 import math
+import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import ShortenTraceback
 
 from vggzoo.data.datasets import Sample
-from vggzoo.errors import DataError, RunError
+from vggzoo.devices import choose_device, choose_dtype
+from vggzoo.distributed import Ranks, joined
+from vggzoo.errors import DataError, RunError, SettingError
 from vggzoo.metrics import WITHOUT_LEAKS
+from vggzoo.parallel import align_torch
 from vggzoo.runs.results import Record
-from vggzoo.training.learner import Learner, Plateau, fitting_batch, set_rate
-from vggzoo.training.loader import Batch
-from vggzoo.training.objective import Classification, Regression
-from vggzoo.training.pictures import Colours
-from vggzoo.training.recipe import Stage
-from vggzoo.training.sampling import Sampler
-from vggzoo.training.session import Session, Stopped
+from vggzoo.training.init import check_models
+from vggzoo.training.learner import Learner, Plateau, fitting_batch, mean_scores, set_rate
+from vggzoo.training.loader import Batch, Loader, Sampler, default_workers
+from vggzoo.training.pictures import Colours, Pictures
+from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.store import RunFolder
+from vggzoo.weights.hub import first_line
 
 _GPU_ROUND = 20  # steps between looks at the loss, since each look leaves the GPU with nothing queued
 _STUCK_STEPS, _STUCK_MARGIN = 100, 0.01
 _MOST_UNREADABLE = 64  # in a row: more means that the disk has gone
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How a run is carried out. Unlike the recipe, any of this may change when it resumes."""
+
+    device: str = "auto"
+    precision: str = "auto"
+    workers: int | None = None
+    """The processes that decode pictures, for each rank."""
+    micro_batch: int | None = None
+    """The most pictures that go through the net at once. By default, as many as fit."""
+    checkpoint_seconds: float = 600
+
+
+class Listener(Protocol):
+    """Hears how a run goes, on rank 0."""
+
+    def began(self, stage: Stage, step: int, length: int) -> None:
+        """A stage starts, or resumes at `step`."""
+
+    def recorded(self, record: Record) -> None:
+        """A line has been added to the metrics."""
+
+    def remark(self, text: str) -> None:
+        """Something that the user should know."""
+
+
+class Silent:
+    began = recorded = remark = staticmethod(lambda *_, **__: None)
+
+
+class Stopped(Exception):
+    """A signal asked the run to stop, and it has saved its place."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. The same command resumes from here.")
+        self.number = number
+
+
+@dataclass
+class Session:
+    pictures: Pictures
+    seed: int
+    machine: Machine
+    device: torch.device
+    dtype: torch.dtype
+    ranks: Ranks
+    loader: Loader
+    listener: Listener
+    signal: int = 0
+    """The signal that this rank has had, if any."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The unreadable pictures that have been reported."""
+
+
+@contextmanager
+def opened(recipe: Recipe, pictures: Pictures, seed: int, machine: Machine, listener: Listener) -> Iterator[Session]:
+    device = choose_device(machine.device)
+    dtype = choose_dtype(machine.precision, device)
+    align_torch()
+    check_models(recipe)
+    with joined(device) as ranks, Loader(pictures, device, machine.workers or default_workers(device)) as loader:
+        for stage in recipe.stages:
+            if stage.batch < ranks.size * (2 if stage.mixup else 1):
+                raise SettingError(f"A batch of {stage.batch} is too small to share among {ranks.size} ranks.")
+        try:
+            yield Session(pictures, seed, machine, device, dtype, ranks, loader, Silent() if ranks.rank else listener)
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"{device} ran out of memory. Repeat the command with a smaller --micro-batch; the batch is kept."
+            ) from error
+        except ShortenTraceback as error:  # the base of every failure of the compiler
+            raise RunError(
+                f"The net cannot be compiled here ({first_line(error)}). That needs Triton and a C compiler. "
+                "Set TORCHDYNAMO_DISABLE=1 to train without, more slowly."
+            ) from error
+
+
+@contextmanager
+def noting_signals(session: Session) -> Iterator[None]:
+    """SIGTERM and Ctrl-C wait for the end of the step. A second Ctrl-C does not."""
+
+    def note(number: int, _: object) -> None:
+        if session.signal and number == signal.SIGINT and not session.ranks.group:  # torchrun repeats the first
+            raise KeyboardInterrupt
+        session.signal = number
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @dataclass
@@ -48,11 +148,10 @@ class Stepper:
     def __init__(self, session: Session, stage: Stage, model: Any, colours: Colours) -> None:
         self.session, self.stage, self.at = session, stage, Position()
         self.length = stage.length(len(session.pictures.train))
-        pictures = session.pictures
-        self.objective = Classification(stage, pictures) if stage.regress == "none" else Regression(pictures)
         fitting = session.machine.micro_batch or fitting_batch(model, session.device, session.dtype)
         self.sampler = Sampler(stage, session.pictures, colours, session.seed, session.ranks, fitting)
-        self.learner = Learner(model, stage, self.objective, session.device, session.dtype, session.ranks)
+        self.learner = Learner(model, stage, session.pictures, session.device, session.dtype, session.ranks)
+        self.objective = self.learner.objective
 
     def step(self, batches: Iterator[Batch]) -> Tensor:
         step = self.at.step
@@ -114,17 +213,16 @@ class StageLoop(Stepper):
         self.learner.agree()
         clean = self._tallies([sample for sample in pictures.val if sample.path not in pictures.leaked])
         leaked = self._tallies([sample for sample in pictures.val if sample.path in pictures.leaked])
-        scores = self.objective.scores(clean + leaked)
+        scores = mean_scores(self.objective, clean + leaked)
         if leaked:
-            without = self.objective.scores(clean) if clean else {"images": 0}
-            scores |= {key + WITHOUT_LEAKS: value for key, value in without.items()}
+            scores |= {key + WITHOUT_LEAKS: value for key, value in mean_scores(self.objective, clean).items()}
         if not scores["images"]:
             raise DataError("None of the validation pictures can be read. Put them right, and repeat the command.")
         if not math.isfinite(scores["loss"]):
             self._diverged()
         at.validated, at.scores = at.step, scores
         if self.stage.schedule == "plateau":
-            at.plateau.observe(self.stage, at.step, scores[self.objective.error])
+            at.plateau.observe(self.stage, at.step, scores[self.objective.errors[0]])
         self._record("val", **scores)
 
     def _tallies(self, samples: Sequence[Sample]) -> list[list[float]]:

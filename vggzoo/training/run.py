@@ -12,10 +12,9 @@ from vggzoo.files import exclusive
 from vggzoo.models.load import public_recipe, resolve
 from vggzoo.training.init import outputs_of, starting_model
 from vggzoo.training.learner import fitting_batch
-from vggzoo.training.loop import StageLoop, Stepper
+from vggzoo.training.loop import Listener, Machine, Session, Silent, StageLoop, Stepper, noting_signals, opened
 from vggzoo.training.pictures import Colours, Pictures, mean_boxes, measure_colours
 from vggzoo.training.recipe import Recipe, Stage
-from vggzoo.training.session import Listener, Machine, Session, Silent, noting_signals, opened
 from vggzoo.training.store import CLASSIFIER, RunFolder
 from vggzoo.weights.folder import LocaliserFile, read_config, save_folder
 
@@ -39,8 +38,9 @@ def train(
         ranks = session.ranks
         ranks.on_first(lambda: held.enter_context(exclusive(out)))
         colours = ranks.on_first(lambda: folder.claim(pictures, seed))
-        if ranks.size > 1:
-            _check_ranks_agree(session, recipe, folder)
+        seen = ranks.gather((folder.description.is_file(), recipe.stages, seed, pictures.summary()))
+        if any(other != seen[0] for other in seen):
+            raise RunError(f"Every rank needs the same command and data, and {out} on a disk that they share.")
         held.enter_context(noting_signals(session))
         done = ranks.on_first(folder.stages_done)
         is_localiser = recipe.stages[-1].regress != "none"
@@ -50,7 +50,7 @@ def train(
                 session.listener.remark(f"Stage {stage.name} is already finished.")
             else:
                 previous = folder.model(recipe.stages[number - 1]) if number else None
-                _run_stage(session, recipe, stage, colours, folder, previous)
+                _run_stage(session, folder, stage, colours, previous)
             if is_localiser and stage == classifier:
                 ranks.on_first(lambda: folder.keep_classifier(classifier))
         ranks.on_first(lambda: folder.checkpoint.unlink(missing_ok=True))
@@ -60,21 +60,10 @@ def train(
         return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in folder.finished()}
 
 
-def _check_ranks_agree(session: Session, recipe: Recipe, folder: RunFolder) -> None:
-    views = session.ranks.gather(
-        (folder.description.is_file(), recipe.stages, session.seed, session.pictures.summary())
-    )
-    if any(view != views[0] for view in views):
-        raise RunError(f"Every rank needs the same command and data, and {folder.path} on a disk that they share.")
-
-
-def _run_stage(
-    session: Session, recipe: Recipe, stage: Stage, colours: Colours, folder: RunFolder, previous: Path | None
-) -> None:
+def _run_stage(session: Session, folder: RunFolder, stage: Stage, colours: Colours, previous: Path | None) -> None:
     model = starting_model(stage, session.pictures.classes, colours, previous, session.seed)
     loop = StageLoop(session, stage, model, colours, folder)
-    scores = loop.run()
-    settings = model.pretrained_cfg
+    scores, recipe, settings = loop.run(), folder.recipe, model.pretrained_cfg
 
     def save() -> None:
         save_folder(
@@ -97,7 +86,7 @@ def _run_stage(
 def _origin(recipe: Recipe, stage: Stage, pictures: Pictures, inherited: dict[str, Any]) -> str:
     if stage.start in ("previous", "shallower"):
         return str(inherited["description"])
-    work = f'LocaliserFile by the vggzoo recipe "{recipe.name}" on {len(pictures.train):,} pictures'
+    work = f'Trained by the vggzoo recipe "{recipe.name}" on {len(pictures.train):,} pictures'
     if stage.start == "random":
         return f"{work}, from random weights"
     return f"{work}, from earlier weights ({inherited.get('description') or resolve(stage.model).title})"
