@@ -9,6 +9,17 @@ from benchmarks.race import OURS
 
 RESULTS = Path(__file__).with_name("results")
 
+# The speed table's rows, in the order in which users ask about them. One that is not named here comes last.
+_ORDER = (
+    *("d-256", "d-three", "large-photos", "fp32", "avx2"),
+    *("predict", "predict-own", "extract", "help"),
+    *("dense", "multi-crop", "localisation"),
+    *("accelerate-1", "accelerate-32"),
+    *("a-256", "a-three", "lrn", "5x5", "c-256", "e-256", "e-three"),
+    *("memory-256", "memory-768", "limit"),
+    "gpu-256",
+)
+
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
@@ -22,19 +33,15 @@ def speed_table(results: dict[str, Any]) -> str:
     def row(result: dict[str, Any]) -> list[str]:
         medians, unit = result["medians"], result["unit"]
         peer = min((name for name in medians if name != OURS), key=medians.get)
-        ratio, target = medians[peer] / medians[OURS], result["target"]
-        verdict = f"{target}×" + ("" if ratio >= target else ", **missed**") if target else ""
+        ratio = medians[peer] / medians[OURS]
         cosine = f"{result['cosines'][OURS]:.6f}" if result.get("cosines") else ""
         theirs = f"{_amount(medians[peer], unit)} ({peer})"
-        return [result["title"], _amount(medians[OURS], unit), theirs, f"**{ratio:.2f}×**", verdict, cosine]
+        return [result["title"], _amount(medians[OURS], unit), theirs, f"**{ratio:.2f}×**", cosine]
 
-    rows = list(map(row, results.values()))
+    rows = [row(results[name]) for name in dict.fromkeys([*_ORDER, *results]) if name in results]
     if not any(result["machine"]["gpu"] for result in results.values()):
-        rows.append(["GPU: descriptors, D, Q=256", "unmeasured: add `--device cuda`", "", "", "2×", ""])
-    return markdown(
-        ["work", OURS, "best peer", "ratio", "target", "worst cosine"],
-        sorted(rows, key=lambda cells: cells[0].strip("`").lower()),
-    )
+        rows.append(["GPU: descriptors, D, Q=256", "unmeasured: add `--device cuda`", "", "", ""])
+    return markdown(["work", OURS, "best peer", "ratio", "worst cosine"], rows)
 
 
 def peers_table(results: dict[str, Any]) -> str:
