@@ -77,7 +77,7 @@ def main(photos: str, *profile_files: str) -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         rows = [[kind, *measure(list(saved(make, profiles, folder)))] for kind, make in kinds.items()]
-    print(markdown(["pictures", "decoded in full", "worst cosine", "if no draft were dropped"], rows))
+    print(markdown(["pictures", "decoded in full", "worst cosine", "if no reduced decode were dropped"], rows))
 
 
 if __name__ == "__main__":
