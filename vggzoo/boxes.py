@@ -12,19 +12,15 @@ from vggzoo.errors import DataError
 from vggzoo.paper import CROP
 
 Box = tuple[float, float, float, float]
-
-CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")  # 1,234 could be either of two numbers
-_OVERHANG = 0.05  # of a side: a box drawn by hand may stray this far over the picture's edge
-
-HIT = 0.5
-"""A box is right when its overlap with a true box of its class exceeds this."""
-
-_UNIT = CROP / 4
-"""Pixels to one of a regressor's units. With it, the paper's learning rate suits both the new layer and the old."""
-
 Truth = dict[str, list[Box]]
 """One picture's true boxes, by class."""
+
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+_DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")  # 1,234 could be either of two numbers
+_OVERHANG = 0.05  # of a side: a box drawn by hand may stray this far over the picture's edge
+_HIT = 0.5  # a box is right when its overlap with a true box of its class exceeds this
+_UNIT = CROP / 4  # pixels to a regressor's unit, so that the paper's learning rate suits both the new layer and the old
 
 
 class NoBoxes(DataError):
@@ -41,8 +37,8 @@ def parse_box(written: Sequence[str], first: int) -> Box:
 
 def within(box: Box, size: tuple[int, int]) -> Box:
     """A user's box, checked against its picture and cut to it."""
-    x0, y0, x1, y1 = clipped = tuple(float(min(max(edge, 0), side)) for edge, side in zip(box, size * 2, strict=True))
-    strays = (abs(old - new) > 1 + _OVERHANG * side for old, new, side in zip(box, clipped, size * 2, strict=True))
+    x0, y0, x1, y1 = cut = tuple(float(min(max(edge, 0), side)) for edge, side in zip(box, size * 2, strict=True))
+    strays = (abs(old - new) > 1 + _OVERHANG * side for old, new, side in zip(box, cut, size * 2, strict=True))
     if x0 == x1 or y0 == y1 or any(strays):
         raise DataError(f"the box leaves the picture, which is {size[0]}×{size[1]} when upright. Correct the box.")
     return x0, y0, x1, y1
@@ -59,13 +55,6 @@ def rescaled(box: Box, old: tuple[int, int], new: tuple[int, int]) -> Box:
     return box[0] * across, box[1] * down, box[2] * across, box[3] * down
 
 
-def _number(corner: str, written: str) -> float:
-    with suppress(ValueError):
-        if math.isfinite(value := float(written.replace(",", ".") if _DECIMAL_COMMA.fullmatch(written) else written)):
-            return value
-    raise DataError(f'the box needs a number of pixels for {corner}, such as 1250 or 12.5, not "{written}".')
-
-
 def overlap(one: Any, other: Any) -> Any:
     """Intersection over union. The corners come first here: each of `one[0]` to `one[3]` is a number or an array."""
     width = np.maximum(np.minimum(one[2], other[2]) - np.maximum(one[0], other[0]), 0.0)
@@ -74,17 +63,8 @@ def overlap(one: Any, other: Any) -> Any:
     return width * height / np.maximum(areas - width * height, 1e-9)
 
 
-def encode(boxes: np.ndarray) -> np.ndarray:
-    """From a crop's pixels to centre x, centre y, width and height. Zeros mean half the crop's side, in its middle."""
-    starts, ends = boxes[..., :2], boxes[..., 2:]
-    return (np.concatenate([(starts + ends) / 2, ends - starts], axis=-1) - CROP / 2) / _UNIT
-
-
-def decode(outputs: np.ndarray) -> np.ndarray:
-    """The reverse of `encode`. A box may reach beyond its crop, and has at least a pixel each way."""
-    pixels = outputs * _UNIT + CROP / 2
-    centres, halves = pixels[..., :2], np.maximum(pixels[..., 2:], 1) / 2
-    return np.concatenate([centres - halves, centres + halves], axis=-1)
+def is_hit(answers: Iterable[Any], true_boxes: Sequence[Box]) -> bool:
+    return any(overlap(answer, box) > _HIT for answer in answers for box in true_boxes)
 
 
 def mirrored(boxes: np.ndarray, width: float) -> np.ndarray:
@@ -103,5 +83,21 @@ def in_pixels(box: Any) -> list[int]:
     return [x0, y0, max(x0, x1 - 1), max(y0, y1 - 1)]
 
 
-def is_hit(answers: Iterable[Any], true_boxes: Sequence[Box]) -> bool:
-    return any(overlap(answer, box) > HIT for answer in answers for box in true_boxes)
+def encode(boxes: np.ndarray) -> np.ndarray:
+    """From a crop's pixels to centre x, centre y, width and height. Zeros mean half the crop's side, in its middle."""
+    starts, ends = boxes[..., :2], boxes[..., 2:]
+    return (np.concatenate([(starts + ends) / 2, ends - starts], axis=-1) - CROP / 2) / _UNIT
+
+
+def decode(outputs: np.ndarray) -> np.ndarray:
+    """The reverse of `encode`. A box may reach beyond its crop, and has at least a pixel each way."""
+    pixels = outputs * _UNIT + CROP / 2
+    centres, halves = pixels[..., :2], np.maximum(pixels[..., 2:], 1) / 2
+    return np.concatenate([centres - halves, centres + halves], axis=-1)
+
+
+def _number(corner: str, written: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(value := float(written.replace(",", ".") if _DECIMAL_COMMA.fullmatch(written) else written)):
+            return value
+    raise DataError(f'the box needs a number of pixels for {corner}, such as 1250 or 12.5, not "{written}".')

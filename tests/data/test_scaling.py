@@ -48,14 +48,14 @@ def test_a_wrong_setting_is_not_blamed_on_the_picture(sides, interpolation):
 
 @pytest.mark.parametrize("orientation", STORE)
 @pytest.mark.parametrize("side", [16, 32, 64])
-def test_a_draft_lies_where_the_full_decode_does(tmp_path, orientation, side):
+def test_a_reduced_decode_lies_where_the_full_decode_does(tmp_path, orientation, side):
     """The sides are one more than a multiple of 8, and the waves are steep enough to show a shift of one pixel."""
     y, x = np.mgrid[:713, :905] * side / 713
     waves = np.uint8(127 + 120 * np.sin(np.dstack([x, y, x / 2 + y / 3])))
     tags = {"exif": exif(orientation), "icc_profile": RED_FOR_BLUE, "quality": 95, "subsampling": 0}
     path = save(tmp_path / "a.jpg", STORE[orientation](waves), **tags)
-    (full,), (drafted,) = (read_scaled(path, [side], draft=draft) for draft in (False, True))
-    assert 0 < difference(drafted, full) < 0.6
+    (full,), (reduced,) = (read_scaled(path, [side], draft=draft) for draft in (False, True))
+    assert 0 < difference(reduced, full) < 0.6
 
 
 def test_a_short_side_does_not_depend_on_the_others(tmp_path):
@@ -80,13 +80,13 @@ def page(ink, paper):
 
 
 @pytest.mark.parametrize(
-    ("ink", "paper", "drafted"),
+    ("ink", "paper", "reduced"),
     [("black", "white", True), ("#903030", "#d0d0d0", True), ("red", "white", False), ("#777", "#888", False)],
 )
-def test_faint_and_vivid_print_are_decoded_in_full(tmp_path, ink, paper, drafted):
+def test_faint_and_vivid_print_are_decoded_in_full(tmp_path, ink, paper, reduced):
     path = save(tmp_path / "a.jpg", page(ink, paper), quality=92)
     for scaled, full in zip(read_scaled(path, [64, 32], draft=True), read_scaled(path, [64, 32]), strict=True):
-        assert (difference(scaled, full) > 0) == drafted
+        assert (difference(scaled, full) > 0) == reduced
 
 
 def test_a_clear_sky_is_decoded_in_full_however_wide_its_range(tmp_path):
@@ -94,13 +94,13 @@ def test_a_clear_sky_is_decoded_in_full_however_wide_its_range(tmp_path):
     assert difference(read_scaled(path, [128], draft=True), read_scaled(path, [128])) == 0
 
 
-def test_a_callers_jpeg_is_not_drafted(tmp_path):
+def test_a_callers_jpeg_is_not_reduced(tmp_path):
     with Image.open(save(tmp_path / "a.jpg", scene(905, 713))) as mine:
         read_scaled(mine, [16], draft=True)
         assert mine.size == (905, 713)
 
 
-def test_a_draft_of_a_phone_photo_keeps_its_descriptor(tmp_path, real_data, net_d):
+def test_a_reduced_decode_of_a_phone_photo_keeps_its_descriptor(tmp_path, real_data, net_d):
     original = real_data / "odd-images/files/arrow.heic"
     heif = pytest.importorskip("pillow_heif").open_heif(original)
     stored = read_image(original, as_stored=True).transpose(Image.Transpose.ROTATE_90)
@@ -109,6 +109,6 @@ def test_a_draft_of_a_phone_photo_keeps_its_descriptor(tmp_path, real_data, net_
     mean, std = (torch.tensor(net_d.pretrained_cfg[key]) for key in ("mean", "std"))
     with torch.no_grad():
         batch = ((torch.from_numpy(pair) / 255 - mean) / std).permute(0, 3, 1, 2)
-        full, drafted = net_d.pre_logits(net_d.features(batch)).mean((2, 3))
+        full, reduced = net_d.pre_logits(net_d.features(batch)).mean((2, 3))
     assert difference(*pair) > 0
-    assert torch.cosine_similarity(full, drafted, dim=0) >= 0.9998
+    assert torch.cosine_similarity(full, reduced, dim=0) >= 0.9998

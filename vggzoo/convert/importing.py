@@ -19,10 +19,10 @@ from vggzoo.weights.folder import read_config
 from vggzoo.weights.hub import CONFIG, WEIGHTS
 from vggzoo.weights.tensors import State, read_state
 
-FORMATS = {".caffemodel": "Caffe", ".h5": "Keras", ".hdf5": "Keras"}
+UNKNOWN, UNKNOWN_ORIGIN = "unknown", "Of unknown training"
 
-
-FORMATS |= dict.fromkeys((".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt"), "PyTorch")
+_FORMATS = {".caffemodel": "Caffe", ".h5": "Keras", ".hdf5": "Keras"}
+_FORMATS |= dict.fromkeys((".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt"), "PyTorch")
 
 _DESCRIBING = ("description", "license", "mean", "std", "interpolation", "crop_pct", "test_crop_pct")
 _TORCH_INPUT = {"mean": Weights.mean, "std": Weights.std}
@@ -42,7 +42,6 @@ _RELEASES = {  # by sha256 or, where nothing else is published, md5
     "cbe5617147190e668d6c5d5026f83318": _OXFORD,  # E, Keras
     "57b026918159a6bf9faf8405c3a551903768e7138989d9c6224a14227203fad8": _TORCHVISION,  # D, as timm saved it
 }
-UNKNOWN = "unknown"
 
 
 def convert(file: Path, nets: Iterable[Spec], *, caffe_input: bool | None = None, round_up: bool | None = None) -> Any:
@@ -53,8 +52,8 @@ def convert(file: Path, nets: Iterable[Spec], *, caffe_input: bool | None = None
     """
     if not file.is_file():
         raise WeightsError(f"There is no file {file}. Name a .caffemodel, .h5, .pth or .safetensors file.")
-    if not (kind := FORMATS.get(file.suffix.lower())):
-        raise SettingError(f"Cannot tell the format of {file}. Its name must end in one of {', '.join(FORMATS)}.")
+    if not (kind := _FORMATS.get(file.suffix.lower())):
+        raise SettingError(f"Cannot tell the format of {file}. Its name must end in one of {', '.join(_FORMATS)}.")
     # timm's weights can come with a config, which knows better than any habit.
     beside = read_config(file.parent) if file.name == WEIGHTS and (file.parent / CONFIG).is_file() else {}
     if round_up is None:
@@ -75,7 +74,7 @@ def convert(file: Path, nets: Iterable[Spec], *, caffe_input: bool | None = None
         state["features.0.weight"] = state["features.0.weight"].flip(1)  # so that the net takes RGB
     model.load_state_dict(state, assign=True)
 
-    origin, licence = identify(file, kind)
+    origin, licence = _identify(file, kind)
     settings = {"description": origin, "license": licence, "interpolation": "bilinear", "crop_pct": crop_share(256)}
     settings |= _CAFFE_INPUT if caffe_input else _TORCH_INPUT
     model.pretrained_cfg |= settings | stated | {"label_names": beside.get("label_names", ())}
@@ -94,7 +93,7 @@ def _match_names(file: Path, nets: Iterable[Spec], round_up: bool) -> tuple[Any,
 
 
 def _match_order(file: Path, kind: str, nets: Iterable[Spec], round_up: bool) -> tuple[Any, State]:
-    layers = _reader(kind)(file)
+    layers = _read_layers(file, kind)
     plain = (spec for spec in nets if not spec.lrn)
     classes = layers[-1][1].size if layers else 0
     if found := _first_fit(plain, classes, round_up, lambda model: _in_order(layers, model)):
@@ -126,7 +125,7 @@ def _in_order(layers: list[tuple[np.ndarray, np.ndarray]], model: nn.Module) -> 
     return with_timm_names(state)
 
 
-def _reader(kind: str) -> Callable[[Path], list[tuple[np.ndarray, np.ndarray]]]:
+def _read_layers(file: Path, kind: str) -> list[tuple[np.ndarray, np.ndarray]]:
     try:
         if kind == "Caffe":
             from vggzoo.convert.caffe import read_caffe as read
@@ -134,14 +133,14 @@ def _reader(kind: str) -> Callable[[Path], list[tuple[np.ndarray, np.ndarray]]]:
             from vggzoo.convert.keras import read_keras as read
     except ImportError as error:
         raise SettingError(f'Reading {kind} files needs more libraries: pip install "vggzoo[convert]".') from error
-    return read
+    return read(file)
 
 
-def identify(file: Path, kind: str) -> tuple[str, str]:
+def _identify(file: Path, kind: str) -> tuple[str, str]:
     """Origin and licence. Only a checksum shows a file to be a known release: any name can be given to any file."""
     sha256, md5 = (_digest(file, algorithm) for algorithm in ("sha256", "md5"))
     known = _RELEASES.get(sha256) or _RELEASES.get(md5) or (_TORCHVISION if sha256[:8] in _torchvision_sums() else None)
-    origin, licence = known or ("Of unknown training", UNKNOWN)
+    origin, licence = known or (UNKNOWN_ORIGIN, UNKNOWN)
     return f"{origin}. Converted from {file.name} ({kind}, sha256 {sha256[:16]})", licence
 
 

@@ -39,12 +39,8 @@ def export_onnx(model: Any, file: Path, *, layers: list[str] | None = None, norm
         std=json.dumps(std),
         class_names=json.dumps(config.get("label_names")),
     )
-    _drop_stack_traces(program.model.graph)
+    # The exporter notes on every node the files that it came from, and those paths name the user.
+    for node in program.model.graph:
+        node.metadata_props.clear()
     with replacing(file) as temporary:
         program.save(temporary, external_data=False)
-
-
-def _drop_stack_traces(graph: Any) -> None:
-    """The exporter notes on every node the files that it came from, and those paths name the user."""
-    for node in graph:
-        node.metadata_props.clear()

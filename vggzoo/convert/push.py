@@ -8,11 +8,10 @@ from typing import Any
 
 from huggingface_hub import HfApi, ModelCardData
 
-from vggzoo.convert.importing import UNKNOWN
-from vggzoo.errors import SettingError
+from vggzoo.convert.importing import UNKNOWN, UNKNOWN_ORIGIN
 from vggzoo.models.load import public_recipe
 from vggzoo.weights.folder import save_folder, short_side_of
-from vggzoo.weights.hub import explained, patiently, refusal_in
+from vggzoo.weights.hub import explained, misnamed, patiently, refusal_in
 
 _LICENCE_ID = re.compile(r"[a-z0-9]+([.-][a-z0-9]+)*")
 
@@ -32,10 +31,10 @@ def push(
     A new repository is private unless `public`.
     """
     if repo.count("/") != 1:
-        raise SettingError(f'"{repo}" is not the name of a Hub repository. It takes the form owner/repo.')
+        raise misnamed(repo)
     config = model.pretrained_cfg
     facts = {
-        "origin": origin or config.get("description", "Of unknown training"),
+        "origin": origin or config.get("description", UNKNOWN_ORIGIN),
         "licence": licence or config.get("license", UNKNOWN),
         "recipe": public_recipe(notes.get("recipe", {})),
         "metrics": notes.get("metrics", {}),
@@ -44,7 +43,7 @@ def push(
         save_folder(model, scratch, **facts)
 
         def upload(licence_id: str) -> None:
-            (Path(scratch) / "README.md").write_text(model_card(model, repo, licence_id, **facts), encoding="utf-8")
+            (Path(scratch) / "README.md").write_text(_model_card(model, repo, licence_id, facts), encoding="utf-8")
             message = "Upload the model with vggzoo"
             patiently(lambda: hub.upload_folder(repo_id=repo, folder_path=scratch, commit_message=message))
 
@@ -62,16 +61,7 @@ def push(
     return str(address)
 
 
-def model_card(
-    model: Any,
-    repo: str,
-    licence_id: str,
-    *,
-    origin: str,
-    licence: str,
-    recipe: Mapping[str, Any],
-    metrics: Mapping[str, Any],
-) -> str:
+def _model_card(model: Any, repo: str, licence_id: str, facts: Mapping[str, Any]) -> str:
     header = ModelCardData(
         license=licence_id,
         library_name="timm",
@@ -79,10 +69,10 @@ def model_card(
         tags=["timm", "vggzoo"],
     )
     config = model.pretrained_cfg
-    facts = {
+    summary = {
         "Net": config["architecture"],
-        "Origin": origin,
-        "Licence": licence,
+        "Origin": facts["origin"],
+        "Licence": facts["licence"],
         "Classes": model.num_classes,
         "Input": f"RGB in 0–1, minus {_rounded(config['mean'])}, divided by {_rounded(config['std'])}",
         "Resizing": f"{config['interpolation']}, to a short side of {short_side_of(model)}",
@@ -90,13 +80,13 @@ def model_card(
     return "\n".join(
         [
             f"---\n{header.to_yaml()}\n---\n# {_text(repo)}\n",
-            _table(facts),
+            _table(summary),
             "## Use\n\nInstall vggzoo, which makes its nets known to timm.\n",
             f'```python\nimport timm\n\nmodel = timm.create_model("hf-hub:{repo}", pretrained=True).eval()\n```\n',
             "## Measured\n",
-            _table(metrics) if metrics else "No measurement was recorded with these weights.\n",
+            _table(facts["metrics"]) if facts["metrics"] else "No measurement was recorded with these weights.\n",
             "## Recipe\n",
-            _table(recipe) if recipe else "No recipe was recorded with these weights.\n",
+            _table(facts["recipe"]) if facts["recipe"] else "No recipe was recorded with these weights.\n",
         ]
     )
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, fields
 from enum import IntEnum
 
 from vggzoo.boxes import CORNERS
-from vggzoo.data.samples import SPLIT_NAMES, Split, composed, first_few
+from vggzoo.data.samples import SPLIT_NAMES, SPLIT_PATTERN, Split, composed, first_few
 from vggzoo.data.table import Column, Table, labels_in, one_spelling, plain
 from vggzoo.errors import DataError
 
 # Headings are plain: in lower case and without spaces. Those in a tuple are in order of preference.
 PATHS = ("path", "filepath", "imagepath", "filename", "file", "image")
-LABELS = ("label", "class", "classname", "category", "labels")
+_LABELS = ("label", "class", "classname", "category", "labels")
 _SPLITS = ("split", "subset", "set")
 _LIKELY_LABEL = re.compile(
     r"(label|class|category|species|breed)(id|idx|index|name)?|classes|categories|tags?|targets?|diagnosis|dx"
@@ -27,7 +27,7 @@ _SPLIT = re.compile(r".*(split|partition).*|usage|data(set)?|(image|sub)?set(nam
 _MAYBE_SPLIT = re.compile(
     r".*split(id|\d+)?|partition|(k|cv|strat|val|test)?folds?(id|\d+)?|(is)?(holdout|eval|dev)|valid|traintest"
 )
-_FLAG = re.compile(rf"(is|in|for)?({'|'.join(SPLIT_NAMES)})(set|data|image|img|split)?")
+_FLAG = re.compile(rf"(is|in|for)?({SPLIT_PATTERN})(set|data|image|img|split)?")
 _GROUP = re.compile(
     r"(group|patient|subject|participant|lesion|video)(id|uid|no|num|number|name|code)?|"
     r"(case|study|series|slide|scan|person|individual|animal|specimen|session|seq|sequence|clip|scene)(instance)?u?id"
@@ -70,7 +70,7 @@ class ListOptions:
         """How much a line with these cells looks like the header."""
         paths = {plain(self.path_column)} if self.path_column else set(PATHS)
         known = sum(
-            name in (*PATHS, *LABELS, *_SPLITS, *CORNERS, "group", "id", "imageid")
+            name in (*PATHS, *_LABELS, *_SPLITS, *CORNERS, "group", "id", "imageid")
             or name == plain(self.label_column or "")
             for name in headings
         )
@@ -103,8 +103,9 @@ def named(table: Table, given: str, role: str) -> list[Column]:
     raise table.question(f'has no column named "{given}"', f"Give one of them as --{role}-column.")
 
 
-def flag(role: str, column: Column) -> str:
-    return f"--{role}-column {shlex.quote(column.heading)}"
+def flag(role: str, *columns: Column) -> str:
+    """What to add to the command to give one of these columns the role."""
+    return " or ".join(f"--{role}-column {shlex.quote(column.heading)}" for column in columns)
 
 
 class Columns:
@@ -136,7 +137,7 @@ class Columns:
 
     def _label_columns(self) -> tuple[list[Column], Certainty]:
         free = self.free
-        if column := self.table.find(*(name for name in LABELS if any(column.name == name for column in free))):
+        if column := self.table.find(*(name for name in _LABELS if any(column.name == name for column in free))):
             return [column], Certainty.PLAIN
         if likely := [column for column in free if _LIKELY_LABEL.fullmatch(column.name)]:
             likely = [column for column in likely if not column.name.endswith(("id", "idx", "index"))] or likely
@@ -158,9 +159,8 @@ class Columns:
 
     def _repeats(self, column: Column) -> bool:
         """Whether it has several values, and some picture shares one with another."""
-        return (
-            1 < len(column.values) < len({pair for pair in zip(column.cells, self._path.cells, strict=True) if pair[0]})
-        )
+        pairs = {(cell, path) for cell, path in zip(column.cells, self._path.cells, strict=True) if cell}
+        return 1 < len(column.values) < len(pairs)
 
     def labels(self) -> list[tuple[str, ...]]:
         columns = self.used["label"]
@@ -187,7 +187,7 @@ class Columns:
                 if not splits[row]:
                     raise self.table.question(
                         f"has columns that disagree on the split in row {self.table.numbers[row]}",
-                        f"Add {' or '.join(flag('split', column) for column in columns)}.",
+                        f"Add {flag('split', *columns)}.",
                     )
         return splits
 
@@ -236,7 +236,7 @@ class Columns:
         if len(sizes) < len(columns[0].values) and 2 * max(sizes.values()) > len(groups):
             raise self.table.question(
                 f"has groups in {_headings(columns)} that together join most of its pictures into one",
-                f"Add {' or '.join(flag('group', column) for column in columns)}.",
+                f"Add {flag('group', *columns)}.",
             )
         return groups
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from vggzoo.boxes import NoBoxes
 from vggzoo.data.columns import NO_OPTIONS, ListOptions, is_none
-from vggzoo.data.files import pictures_by_folder
+from vggzoo.data.files import paths_of, pictures_by_folder
 from vggzoo.data.ilsvrc import read_ilsvrc
 from vggzoo.data.lists import PictureList, no_list, read_folder, read_list
 from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split
-from vggzoo.data.table import is_table, require_one_spelling
+from vggzoo.data.table import is_table
 from vggzoo.data.voc import read_voc
 from vggzoo.errors import DataError, SettingError
 
@@ -23,11 +23,21 @@ def open_dataset(
     boxes: bool = False,
     options: ListOptions = NO_OPTIONS,
 ) -> Dataset:
-    """Class folders with or without split folders above them, a flat folder, a CSV list, or ILSVRC.
+    """List the pictures of a data set, with their labels, splits, groups and boxes.
 
-    `splits` keeps only those, and spares listing ILSVRC's others. With `boxes` there is a row for each object, from a
-    list, from ILSVRC or from VOC's XML, and `NoBoxes` is raised if there are none. `options` settle what a list,
-    given or found in the folder, leaves unclear.
+    Args:
+        path: Class folders with or without split folders above them, a flat folder, a CSV list, or ILSVRC.
+        splits: Those to keep, of "train", "val", "test" and None for no split. ILSVRC's others are not even listed.
+        boxes: Whether to give a row for each object, from a list, from ILSVRC or from VOC's XML. `NoBoxes` is raised
+            if there are none.
+        options: A `ListOptions`, which settles what a list, given or found in the folder, leaves unclear.
+
+    Returns:
+        A `Dataset`, with sorted `classes` and with `samples`, each a `path`, `label`, `split`, `group` and `box`.
+
+    Example:
+        >>> pets = open_dataset("pets")
+        >>> files = [pets.file(sample) for sample in pets.samples if sample.label == "cat"]
     """
     path = _existing(path)
     dataset: Dataset | None
@@ -45,19 +55,15 @@ def open_dataset(
         raise DataError(
             f"{path} is neither a folder nor a .csv list. Give the pictures' folder, or save a list as CSV."
         )
-    if not dataset or (boxes and not _has_boxes(dataset)):
+    if not dataset or (boxes and not any(sample.box for sample in dataset.samples)):
         raise NoBoxes(
             f"There are no boxes in {path}. Give a CSV list with the columns xmin, ymin, xmax and ymax, "
             "pictures with VOC's XML files, or ILSVRC with its XML files or Kaggle's tables."
         )
     dataset = dataset if splits is None else dataset.subset(*splits)
     if not is_none(options.label_column):
-        require_one_spelling(dataset)
+        dataset.require_one_spelling()
     return dataset
-
-
-def _has_boxes(dataset: Dataset) -> bool:
-    return any(sample.box for sample in dataset.samples)
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]], options: ListOptions = NO_OPTIONS) -> list[Path]:
@@ -71,20 +77,12 @@ def find_images(paths: Iterable[str | os.PathLike[str]], options: ListOptions = 
     found: list[Path] = []
     for path in given:
         if path.is_dir():
-            found += (path.joinpath(*at, name) for at, names in pictures_by_folder(path).items() for name in names)
+            found += (path / picture for picture in paths_of(pictures_by_folder(path)))
         elif is_list(path):
             found += PictureList(path, options).files()
         else:
             found.append(path)
     return list(dict.fromkeys(found))
-
-
-def _existing(path: str | os.PathLike[str]) -> Path:
-    try:
-        os.stat(path)  # noqa: PTH116 (Path("") would be the current folder)
-    except OSError as error:
-        raise DataError(f'Cannot open "{path}": {str(error.strerror).lower()}. Check the path.') from error
-    return Path(path)
 
 
 def is_list(path: Path) -> bool:
@@ -117,3 +115,11 @@ def pictures_to_score(
         else "Give a folder for each class or a CSV list with labels, or choose other pictures with --split."
     )
     raise DataError(f"{data} has no labelled pictures {f'in {split}' if split else 'outside train'}. {fix}")
+
+
+def _existing(path: str | os.PathLike[str]) -> Path:
+    try:
+        os.stat(path)  # noqa: PTH116 (Path("") would be the current folder)
+    except OSError as error:
+        raise DataError(f'Cannot open "{path}": {str(error.strerror).lower()}. Check the path.') from error
+    return Path(path)

@@ -23,8 +23,15 @@ Pictures = dict[Folder, list[str]]
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
 
+class Content(NamedTuple):
+    sha256: bytes
+    """Equal for identical files. One that cannot be opened gets a hash of its own, and its error when it is read."""
+    stamp: str
+    """What the file system said of the file before it was hashed. Writing, replacing or moving it changes that."""
+
+
 def pictures_by_folder(root: Path, deep: bool = True) -> Pictures:
-    return require_pictures(root, contents(root, deep)[0])
+    return require_pictures(root, pictures_and_tables(root, deep)[0])
 
 
 def require_pictures(root: Path, pictures: Pictures) -> Pictures:
@@ -39,7 +46,7 @@ def paths_of(pictures: Pictures) -> list[str]:
     return ["/".join((*folder, name)) for folder, names in pictures.items() for name in names]
 
 
-def contents(root: Path, deep: bool = True) -> tuple[Pictures, list[Path]]:
+def pictures_and_tables(root: Path, deep: bool = True) -> tuple[Pictures, list[Path]]:
     """The pictures and the tables, in an order that the file system does not affect.
 
     A folder is listed once, however many links lead to it, and under its own name if that lies within the root.
@@ -73,15 +80,6 @@ def contents(root: Path, deep: bool = True) -> tuple[Pictures, list[Path]]:
     return {folder: found[folder] for folder in folders}, sorted(tables)
 
 
-def _is_a_run(path: Path) -> bool:
-    """A run's folder may lie among the data, and hold pictures of its own."""
-    return any(os.path.exists(path / f".vggzoo-{command}") for command in ("extract", "localise"))  # noqa: PTH110
-
-
-def _in_order(name: str) -> tuple[str, str]:
-    return composed(name), name
-
-
 def visible_entries(path: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(path) as entries:
@@ -96,13 +94,6 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # links that lead to one another
         return False
-
-
-class Content(NamedTuple):
-    sha256: bytes
-    """Equal for identical files. One that cannot be opened gets a hash of its own, and its error when it is read."""
-    stamp: str
-    """What the file system said of the file before it was hashed. Writing, replacing or moving it changes that."""
 
 
 def stamp_of(file: Path) -> str:
@@ -129,3 +120,12 @@ def contents_of(files: Sequence[Path], known: Mapping[Path, Content] | None = No
     with workers(4) as pool:
         hashed = run_ahead(pool, lambda batch: list(map(content, batch)), batches(files, lambda _: 1, 64), ahead=8)
         return list(chain.from_iterable(hashed))
+
+
+def _is_a_run(path: Path) -> bool:
+    """A run's folder may lie among the data, and hold pictures of its own."""
+    return any(os.path.exists(path / f".vggzoo-{command}") for command in ("extract", "localise"))  # noqa: PTH110
+
+
+def _in_order(name: str) -> tuple[str, str]:
+    return composed(name), name

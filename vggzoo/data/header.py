@@ -8,9 +8,9 @@ from PIL import ExifTags, Image
 from vggzoo.boxes import Box
 
 MAX_PIXELS = 250_000_000
-MAX_SAMPLE_BYTES = 8 * MAX_PIXELS  # holds 16-bit RGBA at the largest size
-MAX_ASPECT_RATIO = 50
 MAX_RESCALED_PIXELS = 12_000_000  # holds a 20:1 panorama at the paper's largest short side, 768
+_MAX_SAMPLE_BYTES = 8 * MAX_PIXELS  # holds 16-bit RGBA at the largest size
+_MAX_ASPECT_RATIO = 50
 
 
 class Refusal(Exception):
@@ -23,14 +23,14 @@ def check_stored(size: tuple[int, int]) -> None:
         raise Refusal("it has no pixels")
     if width * height > MAX_PIXELS:
         raise Refusal(f"{width}×{height} is over the limit of {MAX_PIXELS // 10**6} megapixels; save a smaller copy")
-    if max(size) > MAX_ASPECT_RATIO * min(size):
-        raise Refusal(f"{width}×{height} is over the limit of {MAX_ASPECT_RATIO}:1 for its sides; cut it into parts")
+    if max(size) > _MAX_ASPECT_RATIO * min(size):
+        raise Refusal(f"{width}×{height} is over the limit of {_MAX_ASPECT_RATIO}:1 for its sides; cut it into parts")
 
 
 def check_samples(nbytes: int) -> None:
-    if nbytes > MAX_SAMPLE_BYTES:
+    if nbytes > _MAX_SAMPLE_BYTES:
         raise Refusal(
-            f"its samples take {nbytes / 10**9:.1f} GB, over the limit of {MAX_SAMPLE_BYTES // 10**9} GB; "
+            f"its samples take {nbytes / 10**9:.1f} GB, over the limit of {_MAX_SAMPLE_BYTES // 10**9} GB; "
             "save a smaller copy"
         )
 

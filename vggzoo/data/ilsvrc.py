@@ -17,19 +17,15 @@ from vggzoo.boxes import Box, parse_box, rescaled
 from vggzoo.data.decoding import is_picture
 from vggzoo.data.files import is_folder, pictures_by_folder, visible_entries
 from vggzoo.data.images import ILSVRC, UnreadableImage, are_named_as, stored_form
-from vggzoo.data.samples import SPLIT_NAMES, SYNSET, Dataset, Sample, Split
+from vggzoo.data.samples import ILSVRC_VAL, SPLIT_NAMES, SYNSET, Dataset, Sample, Split
 from vggzoo.data.table import read_table, read_text
 from vggzoo.data.voc import read_annotation
 from vggzoo.errors import DataError
 
+_Objects = list[tuple[str, Box]]
+
 _PICTURE = re.compile(r"ILSVRC2012_(val|test)_\d{8}\.\w+")
 _ARCHIVE = "ilsvrc2012_img_"
-
-Folders = dict[Split | None, Path]
-
-Objects = list[tuple[str, Box]]
-
-_VAL = "ILSVRC2012_val_"
 _DEVKIT_FILES = (r"meta(_clsloc)?\.mat", r"ILSVRC201[2-7]_(clsloc_)?validation_ground_truth\.txt")
 _LEVELS = 4  # from Kaggle's ILSVRC/Data/CLS-LOC/val up to its tables
 
@@ -51,11 +47,11 @@ def are_ilsvrc(samples: Sequence[Sample]) -> bool:
     return are_named_as(ILSVRC, (sample.path for sample in samples)) and not any(sample.box for sample in samples)
 
 
-def _folders(root: Path) -> Folders:
+def _folders(root: Path) -> dict[Split | None, Path]:
     """Where each split's pictures lie. A folder of them that is given by itself is no split."""
     above = (root / below for below in ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC"))
     base = next(filter(Path.is_dir, above), root)
-    folders: Folders = {}
+    folders: dict[Split | None, Path] = {}
     for entry in filter(is_folder, visible_entries(base)):
         if split := SPLIT_NAMES.get(entry.name.casefold().removeprefix(_ARCHIVE)):
             if (ours := _holds_ilsvrc(base / entry.name)) is False:
@@ -66,7 +62,7 @@ def _folders(root: Path) -> Folders:
             return {}  # more synsets under another name: the rules for any folder apply
     if not folders and _holds_ilsvrc(base) and not any(base.glob("n*/[Tt]rain*/")):
         return {None: base}
-    if "val" not in folders and any(base.glob("ILSVRC2012_val_*.JPEG")) and (folders or any(base.glob("*devkit*"))):
+    if "val" not in folders and any(base.glob(f"{ILSVRC_VAL}*.JPEG")) and (folders or any(base.glob("*devkit*"))):
         folders["val"] = base  # the archive has no folder of its own
     if not folders and (packed := sorted(base.glob("ILSVRC2012_img_*.tar"))):
         raise DataError(f"{packed[-1]} is still packed. Unpack it into a folder named {packed[-1].stem} beside it.")
@@ -80,14 +76,15 @@ def _holds_ilsvrc(folder: Path) -> bool | None:
     """
     found = None
     for entry in visible_entries(folder):
-        if is_folder(entry) and not SYNSET.fullmatch(entry.name) and not _has_pictures(Path(entry.path)):
-            continue
-        if is_folder(entry) or (not entry.name.endswith((".xml", ".tar")) and is_picture(entry.path)):
-            if not (SYNSET if is_folder(entry) else _PICTURE).fullmatch(entry.name):
-                return False
-            found = found or not is_folder(entry) or _has_ilsvrc_names(Path(entry.path))
-            if found is False:
-                return False
+        if not is_folder(entry):
+            if not entry.name.endswith((".xml", ".tar")) and is_picture(entry.path):
+                found = bool(_PICTURE.fullmatch(entry.name))
+        elif SYNSET.fullmatch(entry.name):
+            found = found or _has_ilsvrc_names(Path(entry.path))
+        elif _has_pictures(Path(entry.path)):
+            found = False
+        if found is False:
+            break
     return found
 
 
@@ -107,7 +104,7 @@ def _has_pictures(folder: Path) -> bool:
 
 
 def _samples(root: Path, folder: Path, split: Split | None, boxes: bool) -> Iterator[Sample]:
-    truth = Truth(folder)
+    truth = _GroundTruth(folder)
     for inside, names in pictures_by_folder(folder, deep=folder != root or not split).items():
         prefix = "".join(f"{name}/" for name in (*folder.relative_to(root).parts, *inside))
         for name in names:
@@ -118,26 +115,26 @@ def _samples(root: Path, folder: Path, split: Split | None, boxes: bool) -> Iter
             yield from objects or [Sample(prefix + name, label, split)]
 
 
-class Truth:
+class _GroundTruth:
     """What is known of the pictures in `folder`, by a picture's name without its extension."""
 
     def __init__(self, folder: Path) -> None:
         folder = Path(os.path.abspath(folder))  # noqa: PTH100 (a link's own neighbours count, not its target's)
         self._near = [folder, *folder.parents[:_LEVELS]]
-        self._val, self._train = _Split(self._near, "val"), _Split(self._near, "train")
+        self._val, self._train = _Annotations(self._near, "val"), _Annotations(self._near, "train")
 
     def synset(self, stem: str) -> str | None:
         """Of a picture that lies in no synset's folder."""
-        if not stem.startswith(_VAL):
+        if not stem.startswith(ILSVRC_VAL):
             return None
         if not self._val.table and stem in self._devkit:
             return self._devkit[stem]
         return next((name for name, _ in self._val.objects(stem)), None)
 
     def boxes(self, stem: str, synset: str, picture: Path) -> list[Box]:
-        if stem in self._blacklist or not stem.startswith((_VAL, f"{synset}_")):
+        if stem in self._blacklist or not stem.startswith((ILSVRC_VAL, f"{synset}_")):
             return []
-        objects = (self._val if stem.startswith(_VAL) else self._train).objects(stem, picture)
+        objects = (self._val if stem.startswith(ILSVRC_VAL) else self._train).objects(stem, picture)
         return [_sorted(box) for name, box in objects if name == synset or not SYNSET.fullmatch(name)]
 
     @cached_property
@@ -157,14 +154,16 @@ class Truth:
         """The validation pictures whose boxes ILSVRC found too poor to score."""
         name = "ILSVRC201[2-7]_clsloc_validation_blacklist.txt"
         file = next(_find(self._near, name, f"*devkit*/data/{name}"), None)
-        return {_VAL + number.zfill(8) for number in read_text(file).split()} if file else set()
+        return {ILSVRC_VAL + number.zfill(8) for number in read_text(file).split()} if file else set()
 
 
-class _Split:
+class _Annotations:
+    """One split's objects, from Kaggle's table or else from the XML files."""
+
     def __init__(self, near: list[Path], name: str) -> None:
         self._near, self._name = near, name
 
-    def objects(self, stem: str, picture: Path | None = None) -> Objects:
+    def objects(self, stem: str, picture: Path | None = None) -> _Objects:
         """With `picture`, boxes are in its pixels: an XML file's are in those of the copy that the labeller saw."""
         if stem in self.table:
             return self.table[stem]
@@ -178,7 +177,7 @@ class _Split:
         return [(thing.name, thing.box) for thing in things]
 
     @cached_property
-    def table(self) -> dict[str, Objects]:
+    def table(self) -> dict[str, _Objects]:
         file = next(_find(self._near, f"LOC_{self._name}_solution.csv"), None)
         return dict(_kaggle_rows(file)) if file else {}
 
@@ -186,7 +185,7 @@ class _Split:
     def _xml(self) -> dict[str, str]:
         archive = f"ILSVRC2012_bbox_{self._name}*"
         for folder in _find(self._near, f"Annotations/CLS-LOC/{self._name}", archive, self._name):
-            walk = os.walk(folder, followlinks=False)
+            walk = os.walk(folder)
             if files := {name[:-4]: f"{at}/{name}" for at, _, names in walk for name in names if name[-4:] == ".xml"}:
                 return files
         return {}
@@ -202,7 +201,7 @@ def _sorted(box: Box) -> Box:
     return x0, y0, x1 + 1, y1 + 1
 
 
-def _kaggle_rows(file: Path) -> Iterator[tuple[str, Objects]]:
+def _kaggle_rows(file: Path) -> Iterator[tuple[str, _Objects]]:
     table = read_table(file, lambda headings: len(headings & {"imageid", "predictionstring"}))
     stems, strings = table.find("ImageId"), table.find("PredictionString")
     if not (stems and strings):
@@ -237,4 +236,4 @@ def _devkit_synsets(meta: bytes, numbers: bytes) -> dict[str, str]:
     from scipy.io import loadmat
 
     synsets = {int(row[0]): str(row["WNID"]) for row in loadmat(BytesIO(meta), squeeze_me=True)["synsets"]}
-    return {f"{_VAL}{line:08}": synsets[int(number)] for line, number in enumerate(numbers.split(), start=1)}
+    return {f"{ILSVRC_VAL}{line:08}": synsets[int(number)] for line, number in enumerate(numbers.split(), start=1)}

@@ -4,7 +4,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,37 +26,45 @@ from vggzoo.data.ranges import (
     range_for,
     ranges_for,
 )
-from vggzoo.data.rasters import DEEP_MODES
 from vggzoo.errors import SettingError
-from vggzoo.parallel import thread_count
+from vggzoo.parallel import run_ahead, thread_count, workers
+
+PixelRange = tuple[float, float]
 
 DECODING_RULES = 3
 """Caches key on this. Raise it whenever a full decode of the same file would give other pixels."""
-
-_QUEUED = 256
-_FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
-
 DRAFT_RULES = 2
-"""Caches key on this where drafts are allowed. Raise it whenever other pictures would be drafted, or differently."""
-_REDUCTIONS = 8, 4, 2, 1
-
-_MARGIN = 5.5  # a draft keeps this many times the short side asked for
-_LEAST_TEXTURE = 2  # levels between neighbouring pixels, on average
-_COLOUR_EDGE = 32  # levels by which a pixel's channels disagree on how far it is from its surroundings
-_MOST_CLIPPED_EDGES = 0.01
-
-PixelRange = tuple[float, float]
+"""The same where reduced decodes are allowed. Raise it whenever other pictures would be reduced, or differently."""
 
 ILSVRC = re.compile(r"(ILSVRC2012_(val|test)_\d{8}|n\d{8}_\d+)\.\w+")
 """The names of ILSVRC's files."""
 BENCHMARKS = re.compile(rf"{ILSVRC.pattern}|(image_\d{{4}}|\d{{3}}_\d{{4}}|(20\d\d_)?\d{{6}})\.jpg")
 """Those, and the names of Caltech-101's, Caltech-256's and VOC's."""
 
+_QUEUED = 256
+_FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
+
+_REDUCTIONS = 8, 4, 2, 1
+_MARGIN = 5.5  # a reduced decode keeps this many times the short side asked for
+_LEAST_TEXTURE = 2  # levels between neighbouring pixels, on average
+_COLOUR_EDGE = 32  # levels by which a pixel's channels disagree on how far it is from its surroundings
+_MOST_CLIPPED_EDGES = 0.01
+
 
 def read_image(source: Source, *, as_stored: bool = False, ranges: Ranges | None = None) -> Image.Image:
-    """A new RGB image. `as_stored` ignores EXIF rotation and colour profiles, as benchmarks' published figures do.
+    """Read a picture as a person sees it: upright, in sRGB, and with any transparency filled.
 
-    `ranges` says which deep samples are black and white. A kind that it lacks takes the picture's own range.
+    Args:
+        source: A path, a PIL image or a uint8 array.
+        as_stored: Whether to ignore EXIF rotation and colour profiles, as benchmarks' published figures do.
+        ranges: Which samples of more than 8 bits are black and white, from `find_ranges` or `fixed_ranges`. A kind of
+            sample that it lacks takes the picture's own range.
+
+    Returns:
+        A new 8-bit RGB image. `UnreadableImage` is raised for one that is missing, damaged or over a limit.
+
+    Example:
+        >>> pixels = np.asarray(read_image("photo.heic"))  # (height, width, 3)
     """
     with opened(source) as picture:
         return picture.decode(as_stored=as_stored, ranges=ranges).image
@@ -69,7 +76,7 @@ def find_ranges(sources: Sequence[Source]) -> dict[str, tuple[float, float]]:
     Every deep picture is decoded, since a sample could miss the brightest, until the range can grow no more.
     """
     extents: dict[str, list[Extent]] = defaultdict(list)
-    candidates, full = [source for source in sources if _may_be_deep(source)], list[Source]()
+    candidates, full = [source for source in sources if may_be_deep(source)], list[Source]()
 
     def measure(source: Source) -> None:
         with suppress(UnreadableImage), opened(source) as picture:
@@ -82,16 +89,9 @@ def find_ranges(sources: Sequence[Source]) -> dict[str, tuple[float, float]]:
             for key in (kind, UNIT) if is_unit(extent, kind) else (kind,):
                 extents[key].append(extent)
 
-    with ThreadPoolExecutor(thread_count()) as pool:  # which starts no thread until it has work
-        for start in range(0, len(candidates), _QUEUED):
-            list(pool.map(measure, candidates[start : start + _QUEUED]))
+    with workers(thread_count()) as pool:  # which starts no thread until it has work
+        list(run_ahead(pool, measure, candidates, _QUEUED))
     return ranges_for(extents)
-
-
-def _may_be_deep(source: Source) -> bool:
-    if isinstance(source, Image.Image):
-        return source.mode in DEEP_MODES
-    return isinstance(source, str | os.PathLike) and may_be_deep(os.fsdecode(source))
 
 
 def upright_size(source: Source) -> tuple[int, int]:
@@ -127,8 +127,8 @@ def read_scaled(
 ) -> list[np.ndarray]:
     """The picture resized with antialiasing to each short side, as uint8 (height, width, 3).
 
-    `draft` allows a large JPEG to be decoded at a fraction of its size, where that is faithful to it. Either way, no
-    result depends on the other short sides.
+    `draft` allows a reduced decode, of a large JPEG at a fraction of its size, where that is faithful to it. Either
+    way, no result depends on the other short sides.
     """
     check_scales(short_sides, interpolation)
     resampling = _FILTERS[interpolation]
@@ -138,17 +138,10 @@ def read_scaled(
         reductions = {side: _reduction_for(picture, side * _MARGIN) if draft else 1 for side in short_sides}
         decode = partial(picture.decode, as_stored=as_stored, ranges=ranges)
         scaled: dict[int, Image.Image] = {}
-        for reduction in _REDUCTIONS:  # the full decode comes last, and takes what the drafts have left
+        for reduction in _REDUCTIONS:  # the full decode comes last, and takes what the reduced ones have left
             if sides := [side for side in reductions if side not in scaled and reduction in (reductions[side], 1)]:
                 scaled |= _resized(decode(reduction=reduction), sides, resampling)
         return [np.array(scaled[side]) for side in short_sides]
-
-
-def _resized(decoded: Decoded, short_sides: list[int], resampling: Image.Resampling) -> dict[int, Image.Image]:
-    """Without the sides at which a draft will not do."""
-    image, size, box = decoded
-    scaled = {side: image.resize(scaled_size(size, side), resampling, box) for side in short_sides}
-    return {side: one for side, one in scaled.items() if image.size == size or is_faithful(decoded, one)}
 
 
 def check_scales(short_sides: Sequence[int], interpolation: str) -> None:
@@ -160,26 +153,17 @@ def check_scales(short_sides: Sequence[int], interpolation: str) -> None:
             raise SettingError(f"A scale must be a short side from 1 to {largest} pixels, not {side}.")
 
 
-def _reduction_for(picture: Picture, least_side: float) -> int:
-    spare = min(picture.size) / least_side if picture.is_reducible else 1
-    return next((factor for factor in _REDUCTIONS if factor <= spare), 1)
-
-
-def is_faithful(draft: Decoded, scaled: Image.Image) -> bool:
-    """Whether a net will see in `scaled`, which was resized from `draft`, what it would see after a full decode.
+def is_faithful(reduced: Decoded, scaled: Image.Image) -> bool:
+    """Whether a net will see in `scaled`, which was resized from `reduced`, what it would after a full decode.
 
     It will not if the picture is so smooth that rounding is most of its texture. Nor will it if many pixels are clipped
-    at edges of vivid colour, as in coloured print: a draft averages them first and clips them afterwards.
+    at edges of vivid colour, as in coloured print: a reduced decode averages them first, and then clips.
     """
-    samples, means = _planes(draft.image.resize(scaled.size, Image.Resampling.NEAREST, draft.box)), _planes(scaled)
+    samples, means = _planes(reduced.image.resize(scaled.size, Image.Resampling.NEAREST, reduced.box)), _planes(scaled)
     clipped = (samples.min(axis=0) == 0) | (samples.max(axis=0) == 255)
     on_edges = np.ptp(samples - means, axis=0) > _COLOUR_EDGE
     texture = sum(np.abs(np.diff(means, axis=axis)).sum() for axis in (1, 2)) / (2 * means.size)
     return bool(texture >= _LEAST_TEXTURE and np.mean(clipped & on_edges) <= _MOST_CLIPPED_EDGES)
-
-
-def _planes(image: Image.Image) -> np.ndarray:
-    return np.stack([np.asarray(channel) for channel in image.split()], dtype=np.int16)
 
 
 def are_named_as(benchmark: re.Pattern[str], sources: Iterable[Source]) -> bool:
@@ -244,3 +228,19 @@ AS_SEEN = Reading()
 """Upright, in sRGB, and each deep picture with the range that it suggests."""
 UNRECORDED = Reading(ranges={UINT16: FULL})
 """How pictures were read for a stored classifier, model or training run that does not say."""
+
+
+def _resized(decoded: Decoded, short_sides: list[int], resampling: Image.Resampling) -> dict[int, Image.Image]:
+    """Without the sides at which a reduced decode will not do."""
+    image, size, box = decoded
+    scaled = {side: image.resize(scaled_size(size, side), resampling, box) for side in short_sides}
+    return {side: one for side, one in scaled.items() if image.size == size or is_faithful(decoded, one)}
+
+
+def _reduction_for(picture: Picture, least_side: float) -> int:
+    spare = min(picture.size) / least_side if picture.is_reducible else 1
+    return next((factor for factor in _REDUCTIONS if factor <= spare), 1)
+
+
+def _planes(image: Image.Image) -> np.ndarray:
+    return np.stack([np.asarray(channel) for channel in image.split()], dtype=np.int16)

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
 from vggzoo.boxes import CORNERS, Box, ordered, parse_box, within
 from vggzoo.data.columns import PATHS, Certainty, Columns, ListOptions, flag, is_none, named
-from vggzoo.data.files import contents, paths_of, pictures_by_folder, require_pictures
+from vggzoo.data.files import paths_of, pictures_and_tables, pictures_by_folder, require_pictures
 from vggzoo.data.folders import by_folder_names, is_mask_name, split_named, without_masks
 from vggzoo.data.ilsvrc import are_ilsvrc
 from vggzoo.data.images import UnreadableImage, upright_size
@@ -23,7 +23,6 @@ from vggzoo.errors import DataError
 
 _TRIED_ROWS = 50
 _NAME = re.compile(r"(image|img|picture|photo|file|isic)?(id|name|code)?|.*id")
-
 _OF_LABELS = re.compile(r".*(metadata|labels?|classes|annotations?|truth)")
 _OF_RESULTS = re.compile(r".*(pred(s|ict.*)?$|result|submission|output|score|error|mistake|misclassif).*")
 _RESULT = re.compile(
@@ -32,12 +31,8 @@ _RESULT = re.compile(
 _NUMBERED = re.compile(r"\d+|[0-9a-f]{2}")
 _FOLDER_NAMES = "To take the folders' names as the classes, add --label-column none."
 
-Rows = dict[str, list[Sample]]
+_Rows = dict[str, list[Sample]]
 """The samples of each picture."""
-
-
-class NoSuchFile(DataError):
-    """A row names a picture that is not there."""
 
 
 class PictureList:
@@ -63,6 +58,10 @@ class PictureList:
     def columns(self) -> Columns:
         return Columns(self.table, self.paths, self._options)
 
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.columns.used["label"])
+
     def files(self) -> Iterator[Path]:
         return (self.root / self._locate(row) for row in range(len(self.table.numbers)))
 
@@ -72,11 +71,11 @@ class PictureList:
         groups = self.columns.groups(labels)
         corners = {column.name: column.cells for column in self.columns.used["box"]}
         first_in_split: dict[str, tuple[int, Split]] = {}
-        size_of = lru_cache(maxsize=None)(upright_size)
+        size_of = cache(upright_size)
         for row, split in enumerate(splits):
             try:
                 path = self._locate(row, labels[row], split)
-            except NoSuchFile:
+            except _NoSuchFile:
                 if missing is None:
                     raise
                 missing.append(self.paths.cells[row])
@@ -113,8 +112,7 @@ class PictureList:
             if self.names_pictures(column)
         ]
         if len(found) > 1:
-            fix = f"Add {' or '.join(flag('path', column) for column in found)}."
-            raise table.question("has several columns that could name its pictures", fix)
+            raise table.question("has several columns that could name its pictures", f"Add {flag('path', *found)}.")
         if not found:
             raise table.question(
                 f'has no column named "path", nor another that names pictures in {self.root}',
@@ -143,7 +141,7 @@ class PictureList:
         if not found:
             file = self.root / self._start / written.replace("\\", "/")
             problem = f"there is no file {file}. Paths are read from the list's own folder, or from that of --images."
-            raise NoSuchFile(str(self.table.error(row, problem)))
+            raise _NoSuchFile(str(self.table.error(row, problem)))
         return found[0]
 
     @cached_property
@@ -161,11 +159,9 @@ class PictureList:
         return None
 
     def _ending_in(self, written: str) -> list[str]:
-        return (
-            []
-            if Path(written).is_absolute()
-            else self._by_ending.get(composed(Path(written.replace("\\", "/")).as_posix()), [])
-        )
+        if Path(written).is_absolute():
+            return []
+        return self._by_ending.get(composed(Path(written.replace("\\", "/")).as_posix()), [])
 
     @cached_property
     def _by_ending(self) -> dict[str, list[str]]:
@@ -191,19 +187,8 @@ def read_list(path: Path, options: ListOptions) -> Dataset:
     return Dataset(listed.root, samples, are_ilsvrc(samples), remarks, path, listed.no_labels())
 
 
-def _first(column: Column) -> Iterator[str]:
-    return islice(filter(None, column.cells), _TRIED_ROWS)
-
-
-def _box(written: list[str]) -> Box | None:
-    box = ordered(parse_box(written, first=0)) if any(written) else None
-    if box == (0, 0, 1, 1):
-        raise DataError("the box is 0,0,0,0. Where a picture has no object, leave those cells empty.")
-    return box
-
-
 def read_folder(root: Path, options: ListOptions) -> Dataset:
-    every, files = contents(root)
+    every, files = pictures_and_tables(root)
     files = [file for file in files if _may_be_about_all(file.relative_to(root))]
     by_names = is_none(options.label_column)
     flags = options.list_flags
@@ -221,18 +206,18 @@ def read_folder(root: Path, options: ListOptions) -> Dataset:
         objection = error
         named = Dataset(root, tuple(Sample(path, split=split_named(path.partition("/")[0])) for path in paths))
     lists, notes = _lists(named, files if flags or not by_names else [], paths, options)
-    if objection and not any(listed.columns.used["label"] for listed in lists):
+    if objection and not any(listed.has_labels for listed in lists):
         raise objection
     if flags and not lists:
         raise DataError(notes[0]) if notes else no_list(root, flags)
     dataset = _overruled(named, lists) if lists else named
 
-    if is_none(options.group_column):
-        dataset = replace(dataset, samples=tuple(replace(sample, group=None) for sample in dataset.samples))
     kept = {sample.path for sample in dataset.samples}
     masks = [path for path in paths_of(every) if path not in kept]
     remarks = [f"Masks and annotations left out: {len(masks):,}, such as {path}." for path in masks[:1]]
-    if groups := sorted({one.group for one in named.samples if one.group and not is_none(options.group_column)}):
+    if is_none(options.group_column):
+        dataset = replace(dataset, samples=tuple(replace(sample, group=None) for sample in dataset.samples))
+    elif groups := sorted({sample.group for sample in named.samples if sample.group}):
         remarks.append(f"Folders whose pictures stay on one side of every split: {first_few(groups, 3)}.")
     if len(dataset.classes) > 1:
         remarks += notes
@@ -243,6 +228,21 @@ def read_folder(root: Path, options: ListOptions) -> Dataset:
 
 def no_list(data: object, flags: Sequence[str]) -> DataError:
     return DataError(f"{flags[0]} is for a list, and {data} is not one. Give the list itself, or leave {flags[0]} out.")
+
+
+class _NoSuchFile(DataError):
+    """A row names a picture that is not there."""
+
+
+def _first(column: Column) -> Iterator[str]:
+    return islice(filter(None, column.cells), _TRIED_ROWS)
+
+
+def _box(written: list[str]) -> Box | None:
+    box = ordered(parse_box(written, first=0)) if any(written) else None
+    if box == (0, 0, 1, 1):
+        raise DataError("the box is 0,0,0,0. Where a picture has no object, leave those cells empty.")
+    return box
 
 
 def _may_be_about_all(file: Path) -> bool:
@@ -281,15 +281,13 @@ def _lists(
                 raise DataError(f"{doubt} {_FOLDER_NAMES}")
             notes += [doubt.replace(str(file), file.name)] * (not of_labels)
             columns.used["label"] = []
-        if columns.used["label"] or columns.divides or (split_named(file.stem) and not has_classes):
+        if listed.has_labels or columns.divides or (split_named(file.stem) and not has_classes):
             lists.append(listed)
-        if not columns.used["label"] and (of_labels or not has_classes) and split_named(file.stem) != "test":
+        if not listed.has_labels and (of_labels or not has_classes) and split_named(file.stem) != "test":
             notes.append(listed.no_labels())
-    chosen = [listed for listed in lists if listed.table.path.stem == "metadata" and listed.columns.used["label"]]
+    chosen = [listed for listed in lists if listed.table.path.stem == "metadata" and listed.has_labels]
     folders = {listed.table.path.parent for listed in chosen}
-    beside = [
-        one for one in lists if one not in chosen and one.table.path.parent in folders and one.columns.used["label"]
-    ]
+    beside = [one for one in lists if one not in chosen and one.table.path.parent in folders and one.has_labels]
     notes += (f"{listed.table.path} was not used, since a metadata file lies beside it." for listed in beside)
     return [listed for listed in lists if listed not in beside], notes
 
@@ -297,7 +295,7 @@ def _lists(
 def _overruled(named: Dataset, lists: list[PictureList]) -> Dataset:
     """Every picture, with what the lists say of it or else with what its folder does."""
     has_classes = len(named.classes) > 1
-    rows: Rows = {}
+    rows: _Rows = {}
     remarks = []
     for listed in lists:
         name = listed.table.path.relative_to(named.root)
@@ -310,7 +308,7 @@ def _overruled(named: Dataset, lists: list[PictureList]) -> Dataset:
         examples = (Path(path).name if Path(path).is_absolute() else path for path in missing[:1])  # reports are shared
         remarks += (f"Files in {name} that are not there: {len(missing):,}, such as {path}." for path in examples)
 
-    source = next((listed for listed in lists if listed.columns.used["label"]), lists[0]).table.path
+    source = next((listed for listed in lists if listed.has_labels), lists[0]).table.path
     classes = {sample.label for samples in rows.values() for sample in samples if sample.label}
     names_count = not classes or not classes.isdisjoint(named.classes)
     omitted = [sample for sample in named.samples if sample.path not in rows]
@@ -335,9 +333,9 @@ def _overruled(named: Dataset, lists: list[PictureList]) -> Dataset:
     return replace(named, samples=tuple(samples), remarks=tuple(remarks), source=source)
 
 
-def _add(rows: Rows, listed: PictureList, samples: Iterator[Sample]) -> None:
+def _add(rows: _Rows, listed: PictureList, samples: Iterator[Sample]) -> None:
     """Lists may complete one another, as labels.csv and splits.csv do, but not disagree. That of train.csv is train."""
-    own: Rows = defaultdict(list)
+    own: _Rows = defaultdict(list)
     split = split_named(listed.table.path.stem)
     for sample in samples:
         own[sample.path].append(sample if sample.split or not split else replace(sample, split=split))

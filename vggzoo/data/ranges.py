@@ -75,21 +75,16 @@ def ranges_for(extents: Mapping[str, Sequence[Extent]]) -> dict[str, tuple[float
     def without_outliers(own: Sequence[Extent]) -> Extent:
         highs = sorted(high for _, high in own)
         usual = highs[-1 - outliers_among(len(own))]
-        return union(extent for extent in own if extent[1] <= _OUTLYING * usual or usual <= 1)
+        return _union(extent for extent in own if extent[1] <= _OUTLYING * usual or usual <= 1)
 
     found = {kind: range_for(without_outliers(extents[kind]), kind) for kind in sorted(extents) if kind != UNIT}
     return found | {UNIT: (0.0, 1.0)} if UNIT in extents and found[FLOAT][1] >= 255 else found
 
 
-def union(extents: Iterable[Extent]) -> Extent:
-    lows, highs = zip((math.inf, -math.inf), *extents, strict=True)
-    return min(lows), max(highs)
-
-
 def extent_of(samples: np.ndarray, no_data: float | None = None) -> Extent:
     """Of (height, width, channels), without fill values and without hot or dead pixels, rows and columns."""
     for side in (2, 1) if min(samples.shape[:2]) >= _LEAST_SIDE else (1,):
-        low, high = union(_reached(_measured(samples[rows], no_data), side) for rows in blocks(samples))
+        low, high = _union(_reached(_measured(samples[rows], no_data), side) for rows in blocks(samples))
         if low <= high:
             break
     return FULL if low < high and samples.dtype.name == "uint16" and is_widened(samples) else (low, high)
@@ -109,6 +104,11 @@ def blocks(samples: np.ndarray) -> Iterator[slice]:
 def as_floats(samples: np.ndarray) -> np.ndarray:
     """A copy that loses no precision."""
     return samples.astype(np.promote_types(samples.dtype, np.float32), order="C")
+
+
+def _union(extents: Iterable[Extent]) -> Extent:
+    lows, highs = zip((math.inf, -math.inf), *extents, strict=True)
+    return min(lows), max(highs)
 
 
 def _measured(samples: np.ndarray, no_data: float | None) -> np.ndarray:

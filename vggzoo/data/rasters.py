@@ -17,8 +17,8 @@ from vggzoo.data.header import UPRIGHT, Orientation, orientation_of
 from vggzoo.data.ranges import Extent, Ranges
 
 DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 HEADER_BYTES = 1 << 16
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass
@@ -112,18 +112,6 @@ class Raster:
         return ranges.FULL if self.significant_bits and high >= 2**self.significant_bits else (low, high)
 
 
-def _scale(samples: np.ndarray, black: float, white: float, *, out: np.ndarray, high_byte: bool) -> None:
-    for rows in ranges.blocks(samples):
-        if high_byte and white == ranges.FULL[1]:
-            out[rows] = samples[rows] >> 8
-            continue
-        values = ranges.as_floats(samples[rows])
-        with np.errstate(all="ignore"):  # fill values overflow
-            values -= black
-            values *= 255 / (white - black)
-        out[rows] = np.fmin(np.fmax(values, 0, out=values), 255, out=values).round(out=values)  # NaN is black
-
-
 @cache
 def library(name: str) -> ModuleType:
     """Imported when first needed. Its remarks on odd files reach only a program that has set up logging."""
@@ -162,6 +150,18 @@ def stated_white(dtype: np.dtype, bits: int | None) -> int | None:
 def read_bytes(file: BinaryIO, start: int = 0, count: int = -1) -> bytes:
     file.seek(start)
     return file.read(count)
+
+
+def _scale(samples: np.ndarray, black: float, white: float, *, out: np.ndarray, high_byte: bool) -> None:
+    for rows in ranges.blocks(samples):
+        if high_byte and white == ranges.FULL[1]:
+            out[rows] = samples[rows] >> 8
+            continue
+        values = ranges.as_floats(samples[rows])
+        with np.errstate(all="ignore"):  # fill values overflow
+            values -= black
+            values *= 255 / (white - black)
+        out[rows] = np.fmin(np.fmax(values, 0, out=values), 255, out=values).round(out=values)  # NaN is black
 
 
 def _with_header(header: Image.Image, dtype: np.dtype, read: Callable[[], np.ndarray], **facts: Any) -> Raster:

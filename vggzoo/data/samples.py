@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -16,6 +16,8 @@ Split = Literal["train", "val", "test"]
 
 SYNSET = re.compile(r"n\d{8}")
 """WordNet's name for one of ImageNet's classes."""
+ILSVRC_VAL = "ILSVRC2012_val_"
+"""How the names of ILSVRC's validation pictures begin."""
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -26,16 +28,16 @@ SPLIT_NAMES: dict[str, Split] = {
     "test": "test",
     "testing": "test",
 }
-
-
-def are_ilsvrc_val(paths: Iterable[str]) -> bool:
-    """Whether these are ILSVRC's own validation pictures, of which a score may skip none."""
-    return all(path.rpartition("/")[2].startswith("ILSVRC2012_val_") for path in paths)
+SPLIT_PATTERN = "|".join(SPLIT_NAMES)
 
 
 def composed(name: str) -> str:
     """One spelling for an accent, which macOS stores apart from its letter and other systems do not."""
     return unicodedata.normalize("NFC", name)
+
+
+def without_zero_fraction(name: str) -> str:
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
 
 
 def first_few(names: Sequence[str], most: int = 8) -> str:
@@ -83,7 +85,8 @@ class Dataset:
 
     @cached_property
     def is_benchmark(self) -> bool:
-        return are_ilsvrc_val(sample.path for sample in self.samples)
+        """Whether these are ILSVRC's own validation pictures, of which a score may skip none."""
+        return all(sample.path.rpartition("/")[2].startswith(ILSVRC_VAL) for sample in self.samples)
 
     def file(self, sample: Sample) -> Path:
         return self.root / sample.path
@@ -102,6 +105,28 @@ class Dataset:
         if len(self.classes) == 1:
             raise DataError(f'{self.root} has one class, "{self.classes[0]}". {self._way_to_more_classes()}')
         self._require_same_classes_in_splits()
+
+    def require_one_spelling(self) -> None:
+        """Refuse `Ant` beside `ant`. Capital and small letters are classes if they are folders or several pair up."""
+        spellings = defaultdict(list)
+        for name in self.classes:
+            spellings[_spelling_key(name)].append(name)
+        clashes = [names for names in spellings.values() if len(names) > 1]
+        letters = [names for names in clashes if len(set(map(_capital_letters, names))) == len(names)]
+        if not self.source or len(letters) > 1 or len(spellings) == 1:
+            clashes = [names for names in clashes if names not in letters]
+        if not clashes:
+            return
+        one, other = map(self._with_its_split, clashes[0][:2])
+        apart = "name them apart" if self.source else "add --label-column none to take the folders' names as they are"
+        raise DataError(
+            f"{self.source or self.root} has the classes {one} and {other}. Give them one spelling or, if they are "
+            f"two classes, {apart}."
+        )
+
+    def _with_its_split(self, label: str) -> str:
+        split, *others = {sample.split for sample in self.samples if sample.label == label}
+        return f'"{label}" in {split}' if split and not others else f'"{label}"'
 
     def _way_to_more_classes(self) -> str:
         folders = {PurePosixPath(sample.path).parent.parts for sample in self.samples if sample.label is not None}
@@ -125,9 +150,9 @@ class Dataset:
             held_out = self.subset(split).classes
             unseen = sorted(set(held_out) - set(trained))
             for label in unseen:
-                if twin := spelt.get(label.strip().casefold()):
+                if near := spelt.get(label.strip().casefold()):
                     raise DataError(
-                        f'{self.root} has the class "{twin}" in train and "{label}" in {split}. Give them one spelling.'
+                        f'{self.root} has the class "{near}" in train and "{label}" in {split}. Give them one spelling.'
                     )
             if unseen and len(unseen) == len(held_out):
                 raise DataError(
@@ -142,3 +167,14 @@ def truths_of(dataset: Dataset) -> dict[str, Truth]:
         if sample.label is not None and sample.box:
             truths[sample.path][sample.label].append(sample.box)
     return dict(truths)
+
+
+def _spelling_key(name: str) -> str:
+    """Without case, a full stop or the gaps between letters. Gaps beside a digit matter: 1_11 is not 11_1."""
+    name = without_zero_fraction(unicodedata.normalize("NFKC", name).removesuffix("."))
+    return re.sub(r"[\s_]+", " ", re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])", "", name)).strip().casefold()
+
+
+def _capital_letters(name: str) -> str:
+    """The words that are one capital letter."""
+    return "".join(word for word in re.split(r"[\W_]", name) if len(word) == 1 and word.isupper())

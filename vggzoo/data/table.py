@@ -4,26 +4,25 @@ import csv
 import io
 import json
 import re
-import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from vggzoo.data.samples import Dataset, composed, first_few
+from vggzoo.data.samples import composed, first_few, without_zero_fraction
 from vggzoo.errors import DataError
 
-Row = tuple[int, list[str]]
+Parts = dict[str, tuple[str, ...]]
+"""Each distinct cell, and what it would be parted into."""
+
+_Row = tuple[int, list[str]]
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl")
 _TINY_IMAGENET = "val_annotations.txt"
 _DELIMITERS = ",;\t|"
 _INVISIBLE = " \0\u200b\ufeff"  # at the end of a label, one of these would make a second class
 _TITLE_LINES = 50
-
-Parts = dict[str, tuple[str, ...]]
-"""Each distinct cell, and what it would be parted into."""
 
 _SEPARATORS = (r"\|", "[;,]", r"\s")
 _QUOTED_LIST = re.compile(r"""\[\s*['"].*['"]\s*]""", re.DOTALL)
@@ -91,9 +90,9 @@ def read_table(path: Path, worth: Callable[[set[str]], int]) -> Table:
     else:
         start, delimiter, header = _find_header(lines, worth)
         rows = list(_csv_rows(path, lines, start + 1, delimiter, len(header)))
-    rows = [(number, [*map(trimmed, cells), *[""] * (len(header) - len(cells))]) for number, cells in rows]
+    rows = [(number, [*map(_trimmed, cells), *[""] * (len(header) - len(cells))]) for number, cells in rows]
     rows = [row for row in rows if any(row[1])]
-    headings = enumerate(map(trimmed, header))
+    headings = enumerate(map(_trimmed, header))
     columns = [Column(heading, [cells[at] for _, cells in rows]) for at, heading in headings if heading]
     return Table(path, columns, [number for number, _ in rows])
 
@@ -107,64 +106,11 @@ def read_text(path: Path) -> str:
         raise UnreadableTable(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def trimmed(cell: str) -> str:
-    return cell.strip(_INVISIBLE).strip()
-
-
-def _find_header(lines: list[str], worth: Callable[[set[str]], int]) -> tuple[int, str, list[str]]:
-    def rank(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
-        index, _, header = candidate
-        names = set(map(plain, header)) - {""}
-        return worth(names), len(names) > 1, bool(names), -index, len(header)
-
-    candidates = (
-        (index, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for index, line in enumerate(lines[:_TITLE_LINES])
-        for delimiter in _DELIMITERS
-        if len(line) < csv.field_size_limit()
-    )
-    return max(candidates, key=rank, default=(0, ",", []))
-
-
-def _csv_rows(path: Path, lines: list[str], number: int, delimiter: str, width: int) -> Iterator[Row]:
-    try:
-        for cells in csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True, strict=True):
-            number += 1
-            if any(map(trimmed, cells[width:])):
-                raise UnreadableTable(
-                    f"{path}, row {number}: it has more cells than the header. Quote a name that holds {delimiter!r}."
-                )
-            yield number, cells
-    except csv.Error as error:
-        raise UnreadableTable(f"{path}, row {number + 1}: {error}. Check its quotation marks.") from error
-
-
-def _json_rows(path: Path, lines: list[str]) -> tuple[list[str], list[Row]]:
-    records = {}
-    for number, line in enumerate(lines, start=1):
-        try:
-            records[number] = {**json.loads(trimmed(line) or "{}")}
-        except (ValueError, TypeError, RecursionError):
-            raise UnreadableTable(f'{path}, row {number}: it is no JSON object, such as {{"path": "a.jpg"}}.') from None
-    header = list(dict.fromkeys(key for record in records.values() for key in record))
-    return header, [(number, [_text(record.get(key)) for key in header]) for number, record in records.items()]
-
-
-def _text(value: object) -> str:
-    if value is None or value != value:  # Python writes a missing number as NaN
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def one_spelling(cells: Sequence[str]) -> list[str]:
     """Accents are composed, and `1.0`, as pandas writes a column with gaps, is `1` if that is there too."""
     known = set(cells)
-    spelt = {cell: whole if (whole := _whole(cell)) in known else composed(cell) for cell in known}
-    return [composed(spelt[cell]) for cell in cells]
-
-
-def _whole(name: str) -> str:
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
+    spelt = {cell: composed(whole if (whole := without_zero_fraction(cell)) in known else cell) for cell in known}
+    return [spelt[cell] for cell in cells]
 
 
 def labels_in(cells: Collection[str], plural: bool) -> Parts:
@@ -190,6 +136,55 @@ def labels_in(cells: Collection[str], plural: bool) -> Parts:
     return {cell: (cell,) for cell in cells}
 
 
+def _trimmed(cell: str) -> str:
+    return cell.strip(_INVISIBLE).strip()
+
+
+def _find_header(lines: list[str], worth: Callable[[set[str]], int]) -> tuple[int, str, list[str]]:
+    def rank(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
+        index, _, header = candidate
+        names = set(map(plain, header)) - {""}
+        return worth(names), len(names) > 1, bool(names), -index, len(header)
+
+    candidates = (
+        (index, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        for index, line in enumerate(lines[:_TITLE_LINES])
+        for delimiter in _DELIMITERS
+        if len(line) < csv.field_size_limit()
+    )
+    return max(candidates, key=rank, default=(0, ",", []))
+
+
+def _csv_rows(path: Path, lines: list[str], number: int, delimiter: str, width: int) -> Iterator[_Row]:
+    try:
+        for cells in csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True, strict=True):
+            number += 1
+            if any(map(_trimmed, cells[width:])):
+                raise UnreadableTable(
+                    f"{path}, row {number}: it has more cells than the header. Quote a name that holds {delimiter!r}."
+                )
+            yield number, cells
+    except csv.Error as error:
+        raise UnreadableTable(f"{path}, row {number + 1}: {error}. Check its quotation marks.") from error
+
+
+def _json_rows(path: Path, lines: list[str]) -> tuple[list[str], list[_Row]]:
+    records = {}
+    for number, line in enumerate(lines, start=1):
+        try:
+            records[number] = {**json.loads(_trimmed(line) or "{}")}
+        except (ValueError, TypeError, RecursionError):
+            raise UnreadableTable(f'{path}, row {number}: it is no JSON object, such as {{"path": "a.jpg"}}.') from None
+    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    return header, [(number, [_text(record.get(key)) for key in header]) for number, record in records.items()]
+
+
+def _text(value: object) -> str:
+    if value is None or value != value:  # Python writes a missing number as NaN
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def _parted(cell: str, separator: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, re.split(separator, cell))))
 
@@ -202,7 +197,7 @@ def _items(cell: str) -> tuple[str, ...]:
         items = json.loads(cell)
     except (ValueError, RecursionError):
         items = [name for _, name in _QUOTED.findall(cell)] or cell[1:-1].split(",")
-    return tuple(filter(None, (composed(trimmed(str(item))) for item in items)))
+    return tuple(filter(None, (composed(_trimmed(str(item))) for item in items)))
 
 
 def _verdict(parts: Parts, separator: str, plural: bool) -> Literal["one", "several", "unclear"]:
@@ -234,38 +229,3 @@ def _verdict(parts: Parts, separator: str, plural: bool) -> Literal["one", "seve
     if len(sets) > len(uses) and 2 * grown >= len(orders):
         return "several" if plural or all(map(str.isdecimal, uses)) else "unclear"
     return "unclear" if shown >= 0.5 else "one"
-
-
-def require_one_spelling(dataset: Dataset) -> None:
-    """Refuse `Ant` beside `ant`. Capital and small letters are classes, if they are folders or if several pair up."""
-    spellings = defaultdict(list)
-    for name in dataset.classes:
-        spellings[_key(name).casefold()].append(name)
-    twins = [names for names in spellings.values() if len(names) > 1]
-    letters = [names for names in twins if len({_with_capital_letters(name) for name in names}) == len(names)]
-    if not dataset.source or len(letters) > 1 or len(spellings) == 1:
-        twins = [names for names in twins if names not in letters]
-    if not twins:
-        return
-    one, other = (f'"{name}"{_only_split(dataset, name)}' for name in twins[0][:2])
-    apart = "name them apart" if dataset.source else "add --label-column none to take the folders' names as they are"
-    raise DataError(
-        f"{dataset.source or dataset.root} has the classes {one} and {other}. Give them one spelling or, if they are "
-        f"two classes, {apart}."
-    )
-
-
-def _key(name: str) -> str:
-    """Without a full stop or the gaps between letters. Gaps beside a digit matter: 1_11 is not 11_1."""
-    name = unicodedata.normalize("NFKC", name).removesuffix(".")
-    return re.sub(r"[\s_]+", " ", re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])", "", _whole(name))).strip()
-
-
-def _with_capital_letters(name: str) -> str:
-    """The case of each word that is one letter."""
-    return "".join(word for word in re.split(r"[\W_]", name) if len(word) == 1 and word.isupper())
-
-
-def _only_split(dataset: Dataset, name: str) -> str:
-    split, *others = {sample.split for sample in dataset.samples if sample.label == name}
-    return f" in {split}" if split and not others else ""

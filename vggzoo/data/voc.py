@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from vggzoo.boxes import CORNERS, Box, ordered, parse_box, rescaled, within
-from vggzoo.data.files import pictures_by_folder
+from vggzoo.data.files import paths_of, pictures_by_folder
 from vggzoo.data.folders import by_folder_names, without_masks
 from vggzoo.data.header import UPRIGHT
 from vggzoo.data.images import UnreadableImage, stored_form
@@ -18,8 +18,20 @@ from vggzoo.errors import DataError
 _LISTS: dict[str, Split] = {"trainval": "train", **SPLIT_NAMES}  # the later wins
 
 
+class Thing(NamedTuple):
+    name: str
+    box: Box
+    difficult: bool
+
+
+class Annotation(NamedTuple):
+    size: tuple[int, int] | None
+    """Of the picture that the boxes were drawn on, where the file says."""
+    things: list[Thing]
+
+
 def read_voc(path: Path) -> Dataset | None:
-    """A row for each object, or None if no picture has an XML file with a box."""
+    """A row for each object, or None if there is no XML file."""
     roots = [
         found.parent for pattern in ("", "VOC*/", "VOCdevkit/VOC*/") for found in path.glob(f"{pattern}JPEGImages")
     ]
@@ -30,21 +42,31 @@ def read_voc(path: Path) -> Dataset | None:
         return None
     pictures = _listed(root) if roots else by_folder_names(root, without_masks(root, pictures_by_folder(root))).samples
     owners: dict[Path, str] = {}
-    samples = tuple(
-        row for sample in pictures for row in _objects(root, sample, owners) or [replace(sample, label=None)]
-    )
-    return Dataset(root, samples) if any(sample.box for sample in samples) else None
+    rows = (row for sample in pictures for row in _objects(root, sample, owners) or [replace(sample, label=None)])
+    return Dataset(root, tuple(rows))
+
+
+def read_annotation(file: Path, first: int) -> Annotation:
+    """`first` is the number that the source gives to a picture's first pixel."""
+    try:
+        root = ElementTree.parse(file).getroot()
+        width, height = (round(float(_text(root, f"size/{side}") or 0)) for side in ("width", "height"))
+        things = [_thing(element, first) for element in root.findall("object")]
+    except DataError as error:
+        raise DataError(f"{file}: {error}") from None
+    except (OSError, ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
+        raise DataError(f"Cannot read {file}: {error}. Correct the file, or move it out.") from error
+    return Annotation((width, height) if min(width, height) > 0 else None, things)
 
 
 def _listed(root: Path) -> Iterator[Sample]:
     lists = {root / "ImageSets" / "Main" / f"{name}.txt": split for name, split in _LISTS.items()}
     lines = {file: read_text(file).splitlines() for file in lists if file.is_file()}
     splits = {composed(stem.strip()): lists[file] for file in lines for stem in lines[file] if stem.strip()}
-    for folder, names in pictures_by_folder(root / "JPEGImages").items():
-        for name in names:
-            # VOC-2012 also holds the pictures of its other tasks, in which only some objects are marked.
-            if (split := splits.get(composed(Path(name).stem))) or not splits:
-                yield Sample("/".join(["JPEGImages", *folder, name]), split=split)
+    for path in paths_of(pictures_by_folder(root / "JPEGImages")):
+        # VOC-2012 also holds the pictures of its other tasks, in which only some objects are marked.
+        if (split := splits.get(composed(Path(path).stem))) or not splits:
+            yield Sample(f"JPEGImages/{path}", split=split)
 
 
 def _objects(root: Path, sample: Sample, owners: dict[Path, str]) -> list[Sample]:
@@ -98,31 +120,6 @@ def _upright(box: Box, drawn_on: tuple[int, int] | None, picture: Path) -> Box:
 def _same_shape(one: tuple[int, int], other: tuple[int, int]) -> bool:
     """Whether one could be the other resized, with its sides rounded."""
     return abs(one[0] * other[1] - one[1] * other[0]) <= max(*one, *other)
-
-
-class Thing(NamedTuple):
-    name: str
-    box: Box
-    difficult: bool
-
-
-class Annotation(NamedTuple):
-    size: tuple[int, int] | None
-    """Of the picture that the boxes were drawn on, where the file says."""
-    things: list[Thing]
-
-
-def read_annotation(file: Path, first: int) -> Annotation:
-    """`first` is the number that the source gives to a picture's first pixel."""
-    try:
-        root = ElementTree.parse(file).getroot()
-        width, height = (round(float(_text(root, f"size/{side}") or 0)) for side in ("width", "height"))
-        things = [_thing(element, first) for element in root.findall("object")]
-    except DataError as error:
-        raise DataError(f"{file}: {error}") from None
-    except (OSError, ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
-        raise DataError(f"Cannot read {file}: {error}. Correct the file, or move it out.") from error
-    return Annotation((width, height) if min(width, height) > 0 else None, things)
 
 
 def _thing(element: ElementTree.Element, first: int) -> Thing:

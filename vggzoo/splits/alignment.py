@@ -40,6 +40,12 @@ def agreement(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
     return found
 
 
+def standardised(vectors: np.ndarray) -> np.ndarray:
+    """With mean 0 and length 1, so that their products are correlations."""
+    vectors = vectors - vectors.mean(axis=-1, keepdims=True)
+    return vectors / (np.sqrt(np.vecdot(vectors, vectors))[..., None] + 1e-2)
+
+
 def _agreement(pairs: np.ndarray) -> np.ndarray:
     count = pairs.shape[1]
     found = np.where(np.vecdot(*standardised(pairs.reshape(2, count, -1))) > _SAME_FRAME, 0.5, 0)
@@ -163,9 +169,3 @@ def _in_pixels(places: np.ndarray, side: int) -> np.ndarray:
 def _reduced(images: np.ndarray, side: int) -> np.ndarray:
     mean = np.eye(side, dtype=np.float32).repeat(SIDE // side, axis=1) * (side / SIDE)
     return mean @ images @ mean.T
-
-
-def standardised(vectors: np.ndarray) -> np.ndarray:
-    """With mean 0 and length 1, so that their products are correlations."""
-    vectors = vectors - vectors.mean(axis=-1, keepdims=True)
-    return vectors / (np.sqrt(np.vecdot(vectors, vectors))[..., None] + 1e-2)

@@ -83,13 +83,12 @@ def leaks(train: Sequence[Sample], held_out: Sequence[Sample], copies: Mapping[s
 
 
 def leaks_into(scored: Dataset, reading: Reading) -> frozenset[str]:
-    """The same for the pictures to score and their `train`."""
+    """`leaks` from a data set's `train` into its pictures to score."""
     if not scored.train:
         return frozenset()
     both = replace(scored, samples=tuple({one.path: one for one in (*scored.train, *scored.samples)}.values()))
-    return leaks(
-        scored.train, scored.samples, copies_in(both, contents_of(list(map(both.file, both.samples))), reading)
-    )
+    contents = contents_of(list(map(both.file, both.samples)))
+    return leaks(scored.train, scored.samples, copies_in(both, contents, reading))
 
 
 def groups_of(samples: Sequence[Sample], copies: Mapping[str, int]) -> np.ndarray:
@@ -97,7 +96,7 @@ def groups_of(samples: Sequence[Sample], copies: Mapping[str, int]) -> np.ndarra
 
 
 def find_copies_among_rows(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The same where there are no pictures: rows that are far nearer to one another than to those around them.
+    """`find_copies` where there are no pictures: rows that are far nearer to one another than to those around them.
 
     So many that they fill a neighbourhood, or most of a class, are taken for a cluster of distinct rows.
     """
@@ -110,6 +109,34 @@ def find_copies_among_rows(rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
     for own in (sets[column > 0] for column in targets.T):
         clusters |= np.bincount(own, minlength=len(clusters)) > len(own) / 2
     return np.where(clusters[sets], len(rows) + np.arange(len(rows)), sets)
+
+
+def shortened(rows: np.ndarray) -> np.ndarray:
+    """Rows of at most 512 numbers whose distances are in the same proportions, to within a few per cent."""
+    return rows @ _projection(rows.shape[1]) if rows.shape[1] > _WIDTH else np.array(rows, np.float32)
+
+
+def nearest(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `count` other rows that are nearest to each, nearest first, and their squared distances.
+
+    Up to 4,096 rows, every pair is compared. More are sorted into cells by k-means, and each row is compared with those
+    in the eight cells nearest to it. Where those hold too few, the last distances are infinite.
+    """
+    rows = rows - rows.mean(axis=0)
+    found, distances = np.zeros((len(rows), count), np.int32), np.full((len(rows), count), np.inf, np.float32)
+    cells = _nearest_cells(rows) if len(rows) > _BLOCK else np.zeros((len(rows), 1), int)
+    for members, visitors in zip(members_of(cells[:, 0], cells.max() + 1), members_of(cells), strict=True):
+        members = members[:_BLOCK]  # only rows that are all but equal crowd a cell so
+        for start in range(0, len(visitors), _CELL):
+            some = visitors[start : start + _CELL]
+            new = _distances(rows[some], rows[members])
+            new[some[:, None] == members] = np.inf
+            merged = np.hstack([distances[some], new])
+            numbers = np.hstack([found[some], np.broadcast_to(members.astype(np.int32), new.shape)])
+            best = np.argpartition(merged, count - 1, axis=1)[:, :count]
+            found[some], distances[some] = np.take_along_axis(numbers, best, 1), np.take_along_axis(merged, best, 1)
+    order = np.argsort(distances, axis=1, kind="stable")
+    return np.take_along_axis(found, order, 1), np.take_along_axis(distances, order, 1)
 
 
 def _neighbours(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -207,37 +234,9 @@ def _named_origins(files: Sequence[Path], labels: Sequence[Hashable]) -> list[Ha
     return [name if counts[name] <= _NEIGHBOURHOOD else None for name in names]
 
 
-def shortened(rows: np.ndarray) -> np.ndarray:
-    """Rows of at most 512 numbers whose distances are in the same proportions, to within a few per cent."""
-    return rows @ _projection(rows.shape[1]) if rows.shape[1] > _WIDTH else np.array(rows, np.float32)
-
-
 @cache
 def _projection(width: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((width, _WIDTH), np.float32)
-
-
-def nearest(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `count` other rows that are nearest to each, nearest first, and their squared distances.
-
-    Up to 4,096 rows, every pair is compared. More are sorted into cells by k-means, and each row is compared with those
-    in the eight cells nearest to it. Where those hold too few, the last distances are infinite.
-    """
-    rows = rows - rows.mean(axis=0)
-    found, distances = np.zeros((len(rows), count), np.int32), np.full((len(rows), count), np.inf, np.float32)
-    cells = _nearest_cells(rows) if len(rows) > _BLOCK else np.zeros((len(rows), 1), int)
-    for members, visitors in zip(members_of(cells[:, 0], cells.max() + 1), members_of(cells), strict=True):
-        members = members[:_BLOCK]  # only rows that are all but equal crowd a cell so
-        for start in range(0, len(visitors), _CELL):
-            some = visitors[start : start + _CELL]
-            new = _distances(rows[some], rows[members])
-            new[some[:, None] == members] = np.inf
-            merged = np.hstack([distances[some], new])
-            numbers = np.hstack([found[some], np.broadcast_to(members.astype(np.int32), new.shape)])
-            best = np.argpartition(merged, count - 1, axis=1)[:, :count]
-            found[some], distances[some] = np.take_along_axis(numbers, best, 1), np.take_along_axis(merged, best, 1)
-    order = np.argsort(distances, axis=1, kind="stable")
-    return np.take_along_axis(found, order, 1), np.take_along_axis(distances, order, 1)
 
 
 def _nearest_cells(rows: np.ndarray) -> np.ndarray:

@@ -20,16 +20,15 @@ from vggzoo.paper import crop_share
 from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, WEIGHTS, damaged
 
 FORMAT = 1
+LOCALISER_FORMAT = 1
+"""Of localisation.json, and of the way in which `boxes.encode` turns a box into the regressor's outputs."""
 
+_LOCALISER = "localisation.json"
 # What stays true of a model's `pretrained_cfg` when its weights change.
 _INHERITED = (
     *("input_size", "fixed_input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std"),
     *("test_input_size", "test_crop_pct", "pool_size", "first_conv", "classifier"),
 )
-
-LOCALISER_FORMAT = 1
-"""Of the file, and of the way in which `boxes.encode` turns a box into the regressor's outputs."""
-_LOCALISER = "localisation.json"
 
 
 def short_side_of(model: Any) -> int:
@@ -57,8 +56,24 @@ def save_folder(
 ) -> None:
     """Write a model that timm made as `config.json` and `model.safetensors`, leaving the folder's other files alone.
 
-    The net's input is (RGB in 0–1 minus `mean`) / `std`. `reading` says how its training pictures were read from their
-    files. Class names, preprocessing and `reading` default to the model's own.
+    Class names, preprocessing and `reading` default to the model's own.
+
+    Args:
+        model: The net, whose input is (RGB in 0–1 minus `mean`) / `std`.
+        folder: Where to write. It is made if need be.
+        origin: How the weights were made, in a sentence.
+        licence: That of the weights, such as "cc-by-4.0".
+        class_names: One for each output.
+        mean: One for each channel.
+        std: One for each channel.
+        interpolation: The filter to resize with, such as "bilinear".
+        short_side: The short side Q of a test image.
+        recipe: The settings of the training, for the record.
+        metrics: What was measured, for the record.
+        reading: How the training pictures were read from their files, as `Reading.record()` gives it.
+
+    Example:
+        >>> save_folder(model, "models/pets", origin="Fine-tuned on my pets", licence="mit", class_names=["cat", "dog"])
     """
     from vggzoo.weights.tensors import save_tensors
 
@@ -84,32 +99,6 @@ def save_folder(
     with replacing(folder / CONFIG) as temporary:
         temporary.write_text(json.dumps(config, indent=2, default=str) + "\n", encoding="utf-8")
         save_tensors(folder / WEIGHTS, model.state_dict(), {"stamp": stamp})
-
-
-def _timm_config(
-    model: Any, class_names: Sequence[str] | None, short_side: int | None, changes: dict[str, Any]
-) -> dict[str, Any]:
-    from timm.models import get_model_args
-
-    own = model.pretrained_cfg
-    settings = {key: own[key] for key in _INHERITED if key in own} | changes
-    if short_side and short_side != short_side_of(model):
-        settings = {key: value for key, value in settings.items() if not key.startswith("test_")}
-        settings["crop_pct"] = crop_share(short_side, own["input_size"][-1])
-    config = {
-        "architecture": own["architecture"],
-        "num_classes": model.num_classes,
-        # transformers passes its own number of classes along with these
-        "model_args": {key: value for key, value in get_model_args(model).items() if key != "num_classes"},
-        "pretrained_cfg": settings,
-    }
-    if class_names is None and len(own.get("label_names", ())) == model.num_classes:
-        class_names = own.get("label_names")
-    if class_names is not None:
-        if len(class_names) != model.num_classes:
-            raise SettingError(f"The model has {model.num_classes} outputs, and {len(class_names)} class names.")
-        config["label_names"] = list(class_names)
-    return config
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -181,3 +170,29 @@ class LocaliserFile:
         if not (run / trained.classifier).is_dir():
             raise RunError(f"The localiser needs its classifier, {run / trained.classifier}. Put that folder back.")
         return trained
+
+
+def _timm_config(
+    model: Any, class_names: Sequence[str] | None, short_side: int | None, changes: dict[str, Any]
+) -> dict[str, Any]:
+    from timm.models import get_model_args
+
+    own = model.pretrained_cfg
+    settings = {key: own[key] for key in _INHERITED if key in own} | changes
+    if short_side and short_side != short_side_of(model):
+        settings = {key: value for key, value in settings.items() if not key.startswith("test_")}
+        settings["crop_pct"] = crop_share(short_side, own["input_size"][-1])
+    config = {
+        "architecture": own["architecture"],
+        "num_classes": model.num_classes,
+        # transformers passes its own number of classes along with these
+        "model_args": {key: value for key, value in get_model_args(model).items() if key != "num_classes"},
+        "pretrained_cfg": settings,
+    }
+    if class_names is None and len(own.get("label_names", ())) == model.num_classes:
+        class_names = own.get("label_names")
+    if class_names is not None:
+        if len(class_names) != model.num_classes:
+            raise SettingError(f"The model has {model.num_classes} outputs, and {len(class_names)} class names.")
+        config["label_names"] = list(class_names)
+    return config

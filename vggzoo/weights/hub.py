@@ -59,18 +59,6 @@ def fetch(hub: str, *filenames: str, cache_dir: str | Path | None = None) -> Pat
     raise WeightsError(f"{hub} on the Hub has no {filenames[0]}. Name a repository that holds a timm model.")
 
 
-def _download(repo: str, name: str, revision: str | None, cache_dir: str | Path | None) -> Path:
-    try:
-        return Path(patiently(lambda: hf_hub_download(repo, name, revision=revision, cache_dir=cache_dir)))
-    except Exception as error:
-        if refusal_in(error):
-            raise
-        raise WeightsError(
-            f"The download of {name} from {repo} did not finish ({first_line(error)}). "
-            f"Check the network and the free space in {cache_dir or constants.HF_HUB_CACHE}, and try again."
-        ) from error
-
-
 def patiently(request: Callable[[], T]) -> T:
     """`request()`, repeated after the wait that the Hub asks for when it answers 429, unless that is too long."""
     waited = 0.0
@@ -89,15 +77,6 @@ def patiently(request: Callable[[], T]) -> T:
     return request()
 
 
-def _wait_asked(headers: Mapping[str, str]) -> float:
-    """In seconds, or 0 if the Hub does not say."""
-    after = headers.get("Retry-After", "").strip()
-    with suppress(ValueError):
-        return int(after) if after.isdecimal() else max(0, parsedate_to_datetime(after).timestamp() - time.time())
-    limit = parse_ratelimit_headers(headers)
-    return limit.reset_in_seconds if limit else 0
-
-
 def refusal_in(error: BaseException | None) -> HfHubHTTPError | None:
     """The Hub's answer behind an error, if it gave one. Its client wraps some in errors of other kinds."""
     return error if error is None or isinstance(error, HfHubHTTPError) else refusal_in(error.__cause__)
@@ -111,7 +90,7 @@ def explained(repo: str, action: str) -> Iterator[None]:
     except WeightsError:
         raise
     except HFValidationError as error:
-        raise SettingError(f'"{repo}" is not the name of a Hub repository. It takes the form owner/repo.') from error
+        raise misnamed(repo) from error
     except RevisionNotFoundError as error:
         raise WeightsError(f"{repo} on the Hub has no such revision. Check what follows the @.") from error
     except Exception as error:
@@ -125,20 +104,8 @@ def explained(repo: str, action: str) -> Iterator[None]:
         ) from error
 
 
-def _why(refusal: HfHubHTTPError, action: str) -> str:
-    status = refusal.response.status_code
-    said = shorten(refusal.server_message or "", 200, placeholder=" ...").rstrip(".")
-    said = f'It says: "{said}". ' if said else ""
-    if isinstance(refusal, GatedRepoError):
-        return "The repository is gated. Ask for access on its page, and run `hf auth login` as the one who has it."
-    if status in (401, 404):
-        return "Check the name, and run `hf auth login` if it needs your token."
-    if status == 403:
-        return f"{said}Check that your account and your token may {'write to' if action == 'upload' else 'read'} it."
-    if status == 429:
-        wait = _wait_asked(refusal.response.headers)
-        return f"It is limiting the rate of requests. {said}Try again {f'in {wait:.0f} s' if wait else 'later'}."
-    return said + ("Try again later." if status >= 500 else "It will not take the request as it is.")
+def misnamed(repo: str) -> SettingError:
+    return SettingError(f'"{repo}" is not the name of a Hub repository. It takes the form owner/repo.')
 
 
 def in_cache(file: Path) -> bool:
@@ -155,3 +122,40 @@ def damaged(file: Path, error: Exception) -> WeightsError:
 def first_line(error: Exception) -> str:
     """Enough of a library's long message to tell what happened."""
     return shorten(str(error).partition("\n")[0], 160, placeholder=" ...").rstrip(".") or type(error).__name__
+
+
+def _download(repo: str, name: str, revision: str | None, cache_dir: str | Path | None) -> Path:
+    try:
+        return Path(patiently(lambda: hf_hub_download(repo, name, revision=revision, cache_dir=cache_dir)))
+    except Exception as error:
+        if refusal_in(error):
+            raise
+        raise WeightsError(
+            f"The download of {name} from {repo} did not finish ({first_line(error)}). "
+            f"Check the network and the free space in {cache_dir or constants.HF_HUB_CACHE}, and try again."
+        ) from error
+
+
+def _wait_asked(headers: Mapping[str, str]) -> float:
+    """In seconds, or 0 if the Hub does not say."""
+    after = headers.get("Retry-After", "").strip()
+    with suppress(ValueError):
+        return int(after) if after.isdecimal() else max(0, parsedate_to_datetime(after).timestamp() - time.time())
+    limit = parse_ratelimit_headers(headers)
+    return limit.reset_in_seconds if limit else 0
+
+
+def _why(refusal: HfHubHTTPError, action: str) -> str:
+    status = refusal.response.status_code
+    said = shorten(refusal.server_message or "", 200, placeholder=" ...").rstrip(".")
+    said = f'It says: "{said}". ' if said else ""
+    if isinstance(refusal, GatedRepoError):
+        return "The repository is gated. Ask for access on its page, and run `hf auth login` as the one who has it."
+    if status in (401, 404):
+        return "Check the name, and run `hf auth login` if it needs your token."
+    if status == 403:
+        return f"{said}Check that your account and your token may {'write to' if action == 'upload' else 'read'} it."
+    if status == 429:
+        wait = _wait_asked(refusal.response.headers)
+        return f"It is limiting the rate of requests. {said}Try again {f'in {wait:.0f} s' if wait else 'later'}."
+    return said + ("Try again later." if status >= 500 else "It will not take the request as it is.")
