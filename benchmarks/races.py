@@ -19,7 +19,7 @@ from vggzoo.evaluation.fusion import Fusion
 from vggzoo.localisation.localiser import Localiser
 from vggzoo.models.load import load_model
 from vggzoo.models.outputs import output_names
-from vggzoo.weights.folder import Trained, save_folder
+from vggzoo.weights.folder import LocaliserFile, save_folder
 
 _TIMM_NAMES = {"A": "vgg11", "D": "vgg16", "E": "vgg19"}
 BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -148,7 +148,7 @@ def localisation(bench: Bench, count: int) -> Race:
     classes, about = [str(index) for index in range(1000)], {"origin": "D", "licence": "bsd-3-clause"}
     save_folder(load_model(name), run / "classifier", class_names=classes, **about)
     save_folder(load_model(name, num_classes=4), run, class_names=output_names(classes, per_class=False), **about)
-    Trained("classifier", {}).save(run)
+    LocaliserFile("classifier", {}).save(run)
     ours = Localiser([run], device="cpu")
 
     def three_passes(file: Path) -> list[np.ndarray]:

@@ -14,7 +14,7 @@ import numpy as np
 from sklearn.svm import LinearSVC
 
 from vggzoo import LinearSVM
-from vggzoo.svm.model import COSTS
+from vggzoo.svm.cross_validate import COSTS
 from vggzoo.svm.solver import Solver
 
 

@@ -1,10 +1,7 @@
 """Which device computes, and in which number format."""
 
 import os
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,11 +9,9 @@ import torch
 from torch import Tensor
 
 from vggzoo.errors import SettingError
+from vggzoo.parallel import overriding
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-_FP32_LOCK = threading.Lock()
-_precisions_found: list[str] = []  # one stack for all threads
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -68,21 +63,9 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     return PRECISIONS[precision]
 
 
-@contextmanager
-def full_fp32() -> Iterator[None]:
-    """By default, cuDNN rounds the operands of an fp32 convolution to ten bits.
-
-    The setting is the whole process's, so it is put back when the last thread leaves, to what the first one found.
-    """
-    cudnn: Any = torch.backends.cudnn
-    with _FP32_LOCK:
-        _precisions_found.append(cudnn.conv.fp32_precision)
-        cudnn.conv.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        with _FP32_LOCK:
-            cudnn.conv.fp32_precision = _precisions_found.pop()
+def full_fp32() -> Any:
+    """A context or a decorator. By default, cuDNN rounds the operands of an fp32 convolution to ten bits."""
+    return overriding(torch.backends.cudnn.conv, "fp32_precision", lambda _: "ieee")  # type: ignore[attr-defined]
 
 
 def convolve_and_rectify(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:

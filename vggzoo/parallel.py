@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -23,6 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _BLAS_LOCK = threading.Lock()  # its number of threads is the whole process's
+_SETTINGS_LOCK, _settings_found = threading.Lock(), defaultdict[str, list[Any]](list)
 _blas = cache(ThreadpoolController)
 
 
@@ -109,6 +110,19 @@ def workers_for_numpy(count: int) -> Iterator[Executor]:
     """`workers` for many small matrix products, which BLAS's own threads would spend waiting for one another."""
     with _BLAS_LOCK, _blas().limit(limits=1, user_api="blas"), workers(count) as pool:
         yield pool
+
+
+@contextmanager
+def overriding(owner: object, name: str, change: Callable[[Any], Any]) -> Iterator[None]:
+    """Change a setting of the whole process. It is put back when the last thread leaves, to what the first found."""
+    with _SETTINGS_LOCK:
+        _settings_found[name].append(found := getattr(owner, name))
+        setattr(owner, name, change(found))
+    try:
+        yield
+    finally:
+        with _SETTINGS_LOCK:
+            setattr(owner, name, _settings_found[name].pop())
 
 
 @contextmanager

@@ -238,11 +238,14 @@ def test_a_fixed_range_must_rise(ends):
         fixed_ranges(*ends)
 
 
-@pytest.mark.parametrize("odd", ["a bright spot", "widened from 8 bits"])
+@pytest.mark.parametrize("odd", ["a bright spot", "bright all over", "widened from 8 bits"])
 def test_one_odd_file_does_not_darken_the_rest(tmp_path, odd):
     spotted = deep(GREY, 4095)
     spotted[:3, :3] = 60000
-    first = write(tmp_path / "odd.tif", spotted if odd == "a bright spot" else deep(GREY, 65535))
+    first = write(
+        tmp_path / "odd.tif",
+        {"a bright spot": spotted, "bright all over": deep(GREY, 65500)}.get(odd, deep(GREY, 65535)),
+    )
     paths = [first, *(write(tmp_path / f"{number}.tif", deep(GREY, 4095)) for number in range(11))]
     for image in in_set(*paths):
         assert np.abs(np.asarray(image)[3:, :, 0] - GREY[3:].astype(int)).max() <= 1

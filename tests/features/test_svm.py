@@ -9,10 +9,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from vggzoo import LinearSVM
 from vggzoo.splits.splitter import folds
-from vggzoo.svm.cross_validate import HeldOut, Scorer, cross_validate
-from vggzoo.svm.model import COSTS, SVM
-from vggzoo.svm.newton import solver_for
-from vggzoo.svm.solver import Solver
+from vggzoo.svm.cross_validate import COSTS, SVM, HeldOut, Scorer, cross_validate
+from vggzoo.svm.solver import Solver, solver_for
 
 
 def signs(labels):

@@ -22,17 +22,12 @@ def evaluate(
     """Measure top-1 and top-5 error by the paper's protocols. Several models are fused."""
     from vggzoo.evaluation.run import Evaluation
     from vggzoo.models.registry import DEFAULT_MODEL
-    from vggzoo.reports.errors import Errors, headline, write_report
+    from vggzoo.reports.results import present
     from vggzoo.runs.job import default_folder
 
     # The folder does not depend on the models and views, so that another combination finds those already computed.
     folder = out or default_folder(data, ["evaluate", split, *flags.reading])
     models, sides = model or [DEFAULT_MODEL], parse_scales(scales)
-
-    def present(results: Errors) -> None:
-        write_report(folder, results)
-        files = "results.json, report.html and each view's probabilities"
-        say(*headline(results), *results.remarks, f"Wrote {folder}: {files}.")
-
+    job = Evaluation(data, folder, models, views or "dense", sides, split, **flags.for_job())
     with counting("Evaluating") as progress:
-        Evaluation(data, folder, models, views or "dense", sides, split, **flags.for_job()).run(progress, present, note)
+        job.run(progress, lambda results: say(*present(folder, results)), note)

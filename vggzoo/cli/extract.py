@@ -37,9 +37,8 @@ def extract(
     from vggzoo.features.extract import Extraction
     from vggzoo.features.protocols import protocol_named
     from vggzoo.models.registry import DEFAULT_MODEL
-    from vggzoo.reports.extraction import headline, write_report
+    from vggzoo.reports.results import present
     from vggzoo.runs.job import default_folder
-    from vggzoo.runs.results import ExtractionResults
 
     paper = protocol_named(protocol) if protocol else None
     if paper and not data:
@@ -47,14 +46,8 @@ def extract(
     combine = combine or (paper.combine if paper else "stack")
     box = bool(paper and paper.box) if box is None else box
     settings = Settings(tuple(model or [DEFAULT_MODEL]), layer, parse_scales(scales), combine, flip, box)
-    folder = out or default_folder(
-        data or Path("digits"), [settings, protocol, flags.precision, seed, data is None, *flags.reading]
-    )
-
-    def present(results: ExtractionResults) -> None:
-        write_report(folder, results)
-        files = "classifier.safetensors, " * bool(results.metrics) + "features.npy and report.html"
-        say(*headline(results), *results.remarks, f"Wrote {folder}: {files}.")
-
+    identity = [settings, protocol, flags.precision, seed, data is None, *flags.reading]
+    folder = out or default_folder(data or Path("digits"), identity)
+    job = Extraction(data, folder, settings, paper, svm, seed, **flags.for_job())
     with counting("Describing") as progress:
-        Extraction(data, folder, settings, paper, svm, seed, **flags.for_job()).run(progress, present, note)
+        job.run(progress, lambda results: say(*present(folder, results)), note)

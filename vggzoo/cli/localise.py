@@ -25,26 +25,19 @@ def localise(
 ) -> None:
     """Find classes and their boxes, and draw them. On labelled data, measure the localisation error."""
     from vggzoo.localisation.run import Localisation
-    from vggzoo.reports.errors import Errors, headline, write_report
+    from vggzoo.reports.results import present
     from vggzoo.runs.job import default_folder
 
     sides = parse_scales(scales)
     settings = ["localise", [str(path.resolve()) for path in (*images, *run)], views, sides, split, flags.precision]
     folder = out or default_folder(images[0], [*settings, *flags.reading])
     job = Localisation(images, folder, run, views, sides, split, **flags.for_job())
-
-    def present(results: Errors) -> None:
-        write_report(folder, results)
-        for line in job.lines:
-            if as_json:
-                print(json.dumps(line))
-            elif not results.metrics:
-                _show(line)
-        wrote = f"Wrote {folder}: boxes.jsonl, report.html and the drawn pictures."
-        (note if as_json else say)(*headline(results), *results.remarks, wrote)
-
+    lines: list[str] = []
     with counting("Localising") as progress:
-        job.run(progress, present, note)
+        results = job.run(progress, lambda results: lines.extend(present(folder, results)), note)
+    for line in job.lines if results and (as_json or not results.metrics) else ():
+        print(json.dumps(line)) if as_json else _show(line)
+    (note if as_json else say)(*lines)
 
 
 def _show(line: dict[str, Any]) -> None:

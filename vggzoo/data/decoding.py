@@ -24,6 +24,7 @@ from vggzoo.data.header import MAX_PIXELS, UPRIGHT, Orientation, Refusal, check_
 from vggzoo.data.ranges import Extent, Ranges
 from vggzoo.data.rasters import Raster, read_bytes
 from vggzoo.errors import DataError
+from vggzoo.parallel import overriding
 
 Source = str | os.PathLike | Image.Image | np.ndarray
 
@@ -52,8 +53,7 @@ _DECODERS = {
 _HUGE_PIXELS = 64_000_000
 _HUGE_BYTES = 4 * _HUGE_PIXELS
 _ONE_HUGE_PICTURE = threading.RLock()
-_ONE_CALLERS_IMAGE, _LIMIT_LOCK = threading.Lock(), threading.Lock()
-_limits_found: list[int | None] = []  # one stack for all threads
+_ONE_CALLERS_IMAGE = threading.Lock()
 
 
 def _suffixes(names: str) -> frozenset[str]:
@@ -302,6 +302,8 @@ def _orientation(stored: Image.Image | Raster) -> Orientation:
 def _reason(error: Exception) -> str:
     if isinstance(error, Refusal):
         return str(error)
+    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+        return f"it is over the limit of {MAX_PIXELS // 10**6} megapixels; save a smaller copy"
     if isinstance(error, MemoryError):
         return "there is not enough memory to decode it"
     if isinstance(error, OSError) and error.strerror:
@@ -321,16 +323,6 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-@contextmanager
-def _our_limit() -> Iterator[None]:
-    """Some decoders consult Pillow's process-wide limit. It is raised to ours, until the last thread has left."""
-    with _LIMIT_LOCK:
-        _limits_found.append(found := Image.MAX_IMAGE_PIXELS)
-        Image.MAX_IMAGE_PIXELS = found and max(found, MAX_PIXELS)
-    try:
-        yield
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise Refusal(f"it is over the limit of {MAX_PIXELS // 10**6} megapixels; save a smaller copy") from error
-    finally:
-        with _LIMIT_LOCK:
-            Image.MAX_IMAGE_PIXELS = _limits_found.pop()
+def _our_limit() -> Any:
+    """Some decoders consult Pillow's process-wide limit, which is lower."""
+    return overriding(Image, "MAX_IMAGE_PIXELS", lambda limit: limit and max(limit, MAX_PIXELS))

@@ -65,7 +65,7 @@ def is_unit(extent: Extent, kind: str) -> bool:
 
 
 def outliers_among(files: int) -> int:
-    """How many files may be far brighter than all the rest, and be clipped for their sake."""
+    """How many files may be far brighter than all the rest, and yet not set the range."""
     return (files + 12) // 20
 
 
@@ -87,10 +87,18 @@ def extent_of(samples: np.ndarray, no_data: float | None = None) -> Extent:
         low, high = _union(_reached(_measured(samples[rows], no_data), side) for rows in blocks(samples))
         if low <= high:
             break
-    return FULL if low < high and samples.dtype.name == "uint16" and is_widened(samples) else (low, high)
+    return FULL if low < high and samples.dtype.name == "uint16" and _is_widened(samples) else (low, high)
 
 
-def is_widened(samples: np.ndarray) -> bool:
+def is_misfit(samples: np.ndarray, found: tuple[float, float]) -> bool:
+    """Whether a picture would be lost in the range that was found for its data set, and so has to take its own."""
+    is_narrow = samples.dtype.name == "uint16" and found != FULL
+    measured = _measured(samples[::7, ::7], None)
+    too_bright = measured > 2 * found[1] - found[0]
+    return bool(2 * too_bright.sum() > np.isfinite(measured).sum()) or (is_narrow and _is_widened(samples))
+
+
+def _is_widened(samples: np.ndarray) -> bool:
     """From 8 bits to 16. The range is then the whole, however dark the picture."""
     return not any(np.any(samples[rows] % 257) for rows in blocks(samples)) and samples.min() < samples.max()
 

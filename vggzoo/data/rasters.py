@@ -77,10 +77,7 @@ class Raster:
     def _range(self, colours: np.ndarray, known: Ranges) -> tuple[float, float]:
         if ranges.UNIT in known and self.kind == ranges.FLOAT and ranges.is_unit(self._extent(colours), self.kind):
             return known[ranges.UNIT]
-        is_found = self.kind == ranges.UINT16 and ranges.STATED not in known  # and not given
-        if is_found and known.get(self.kind, ranges.FULL) != ranges.FULL and ranges.is_widened(colours):
-            return ranges.FULL
-        if self.kind in known:
+        if self.kind in known and (ranges.STATED in known or not ranges.is_misfit(colours, known[self.kind])):
             return known[self.kind]
         return (0, self.white) if self.white else ranges.range_for(self._extent(colours), self.kind)
 

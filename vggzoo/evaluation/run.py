@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from vggzoo.data.datasets import Dataset, Sample, pictures_to_score
+from vggzoo.data.datasets import pictures_to_score
 from vggzoo.data.images import Reading
-from vggzoo.data.samples import describe_classes
+from vggzoo.data.samples import Dataset, Sample, describe_classes
 from vggzoo.distributed import Ranks
 from vggzoo.errors import DataError
 from vggzoo.evaluation.fusion import Fusion, View

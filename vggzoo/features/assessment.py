@@ -14,8 +14,7 @@ from vggzoo.features.protocols import Protocol, Task
 from vggzoo.runs.results import short_path
 from vggzoo.splits.copies import find_copies, shortened
 from vggzoo.splits.splitter import Split, draw, folds, link, members_of, without_leaks
-from vggzoo.svm.cross_validate import HeldOut, Scorer, cross_validate
-from vggzoo.svm.model import SVM
+from vggzoo.svm.cross_validate import SVM, HeldOut, Scorer, cross_validate
 from vggzoo.svm.solver import Solver
 
 _DRAWS = 3

@@ -15,8 +15,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from vggzoo.data.columns import NO_OPTIONS
-from vggzoo.data.datasets import ListOptions, find_images, is_list, open_dataset
+from vggzoo.data.columns import NO_OPTIONS, ListOptions
+from vggzoo.data.datasets import find_images, is_list, open_dataset
 from vggzoo.data.images import UNRECORDED, PixelRange, Reading, UnreadableImage
 from vggzoo.errors import RunError, WeightsError
 from vggzoo.features.descriptor import Describer, Settings

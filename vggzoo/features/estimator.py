@@ -16,9 +16,8 @@ from vggzoo.errors import DataError, SettingError
 from vggzoo.features.classifier import Classifier
 from vggzoo.features.extractor import Extractor
 from vggzoo.splits.copies import find_copies_among_rows
-from vggzoo.svm.cross_validate import Scorer
-from vggzoo.svm.model import COSTS, SVM
-from vggzoo.svm.newton import solver_for
+from vggzoo.svm.cross_validate import COSTS, SVM, Scorer
+from vggzoo.svm.solver import solver_for
 
 
 class LinearSVM(ClassifierMixin, BaseEstimator):

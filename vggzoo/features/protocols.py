@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from vggzoo.boxes import Box
-from vggzoo.data.datasets import Dataset, Sample, Split, open_dataset
+from vggzoo.data.datasets import open_dataset
+from vggzoo.data.samples import Dataset, Sample, Split
 from vggzoo.data.voc import read_annotation
 from vggzoo.errors import DataError, SettingError
 from vggzoo.runs.results import short_path

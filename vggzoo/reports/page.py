@@ -4,7 +4,6 @@ from base64 import b64encode
 from collections.abc import Mapping
 from io import BytesIO
 from pathlib import Path
-from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
@@ -23,14 +22,6 @@ _TEMPLATES = Environment(
 _THUMBNAIL = 144
 _MOST_CELLS = 1024
 _RIGHT, _WRONG = (47, 111, 222), (217, 72, 15)
-
-
-class Figure(NamedTuple):
-    """A score, in the same words on the terminal and on a page."""
-
-    title: str
-    value: str
-    aside: str = ""
 
 
 def write_page(path: Path, template: str, **values: object) -> None:

@@ -3,15 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from statistics import fmean
-from typing import Any
 
 from vggzoo.data.samples import describe_classes
 from vggzoo.metrics import WITHOUT_LEAKS
 from vggzoo.models.load import public_recipe
 from vggzoo.reports.page import write_page
-from vggzoo.runs.results import REPORT, short_path
+from vggzoo.runs.results import REPORT, Record, short_path
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.store import RunFolder
@@ -28,16 +27,6 @@ _STARTS = {
     "previous": "the stage before",
     "shallower": "seven layers of the stage before",
 }
-
-
-@dataclass(frozen=True)
-class Chart:
-    """In the view box's units."""
-
-    title: str
-    lines: dict[str, Points]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
 
 
 def write_report(folder: RunFolder, pictures: Pictures, seed: int) -> None:
@@ -59,10 +48,10 @@ def write_report(folder: RunFolder, pictures: Pictures, seed: int) -> None:
     write_page(folder.path / REPORT, "training.html", **values, plot=edges)
 
 
-def _charts(train: Sequence[Mapping[str, Any]], val: Sequence[Mapping[str, Any]], classes: int | None) -> list[Chart]:
+def _charts(train: Sequence[Record], val: Sequence[Record], classes: int | None) -> list[Record]:
     """A regressor has no `classes` to guess among."""
 
-    def curve(records: Sequence[Mapping[str, Any]], key: str) -> Points:
+    def curve(records: Sequence[Record], key: str) -> Points:
         size = math.ceil(len(records) / _MOST_POINTS) or 1
         groups = [records[start : start + size] for start in range(0, len(records), size)]
         return [(group[-1]["step"], fmean(record[key] for record in group)) for group in groups]
@@ -79,7 +68,8 @@ def _charts(train: Sequence[Mapping[str, Any]], val: Sequence[Mapping[str, Any]]
     ]
 
 
-def _chart(title: str, lines: dict[str, Points], steps: int, label: Callable[[float], str]) -> Chart:
+def _chart(title: str, lines: dict[str, Points], steps: int, label: Callable[[float], str]) -> Record:
+    """In the units of the template's view box."""
     highest = max((y for points in lines.values() for _, y in points), default=0) or 1
     gap, x_gap = _round_gap(highest), max(1, _round_gap(steps))
     rungs = math.ceil(highest / gap - 1e-9)
@@ -87,12 +77,12 @@ def _chart(title: str, lines: dict[str, Points], steps: int, label: Callable[[fl
     def place(x: float, y: float) -> tuple[float, float]:
         return round(_LEFT + (_RIGHT - _LEFT) * x / steps, 1), round(_BOTTOM - (_BOTTOM - _TOP) * y / (rungs * gap), 1)
 
-    return Chart(
-        title,
-        {name: [place(*point) for point in points] for name, points in lines.items()},
-        [(place(step, 0)[0], f"{step:,}") for step in range(0, steps + 1, round(x_gap))],
-        [(place(0, rung * gap)[1], label(rung * gap)) for rung in range(rungs + 1)],
-    )
+    return {
+        "title": title,
+        "lines": {name: [place(*point) for point in points] for name, points in lines.items()},
+        "x_ticks": [(place(step, 0)[0], f"{step:,}") for step in range(0, steps + 1, round(x_gap))],
+        "y_ticks": [(place(0, rung * gap)[1], label(rung * gap)) for rung in range(rungs + 1)],
+    }
 
 
 def _round_gap(span: float) -> float:

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from vggzoo.boxes import clipped, encode, mirrored
-from vggzoo.data.datasets import Sample
+from vggzoo.data.samples import Sample
 from vggzoo.distributed import Ranks
 from vggzoo.errors import RunError
 from vggzoo.paper import CROP

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.exc import ShortenTraceback
 
-from vggzoo.data.datasets import Sample
+from vggzoo.data.samples import Sample
 from vggzoo.devices import choose_device, choose_dtype
 from vggzoo.distributed import Ranks, joined
 from vggzoo.errors import DataError, RunError, SettingError

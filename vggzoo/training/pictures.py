@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from vggzoo.boxes import Truth
-from vggzoo.data.datasets import Dataset, Sample
 from vggzoo.data.files import Content, contents_of
 from vggzoo.data.images import AS_SEEN, PixelRange, Reading, UnreadableImage, size_as_read
-from vggzoo.data.samples import truths_of
+from vggzoo.data.samples import Dataset, Sample, truths_of
 from vggzoo.errors import DataError
 from vggzoo.splits.copies import copies_in, groups_of, leaks
 from vggzoo.splits.splitter import hold_out, link

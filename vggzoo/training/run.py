@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from vggzoo.data.datasets import Dataset
+from vggzoo.data.samples import Dataset
 from vggzoo.errors import RunError
 from vggzoo.files import exclusive
 from vggzoo.models.load import public_recipe, resolve

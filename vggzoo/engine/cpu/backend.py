@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
-from typing import Protocol
 
 import numpy as np
 
@@ -20,15 +19,10 @@ from vggzoo.parallel import ALONE, Team, batches, run_ahead, thread_count, worke
 _BATCH_PIXELS = {0: 2**16, 3: 6000, 5: 1400}
 _HUGE_PIXELS = 2**21  # maps that each take hundreds of megabytes go one at a time
 
+Kernel = Callable[[Maps, Team], Maps]
+"""One that halves its maps has a true `pool`."""
 _Item = list[np.ndarray]
 """One view's outputs so far and, while there are kernels to come, their input."""
-
-
-class Kernel(Protocol):
-    @property
-    def pool(self) -> bool: ...
-
-    def __call__(self, source: Maps, team: Team) -> Maps: ...
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,7 @@ class CpuBackend:
 
     def _stages(self) -> Iterator[tuple[range, int]]:
         """Runs of kernels that take the same batches, with the size of those."""
-        after_poolings = [0, *(index + 1 for index, kernel in enumerate(self.kernels) if kernel.pool)]
+        after_poolings = [0, *(at for at, kernel in enumerate(self.kernels, 1) if getattr(kernel, "pool", False))]
         starts = [start for depth, start in enumerate(after_poolings) if depth in _BATCH_PIXELS]
         stages = zip(map(range, starts, [*starts[1:], len(self.kernels)]), _BATCH_PIXELS.values(), strict=False)
         return (stage for stage in stages if stage[0])

@@ -95,7 +95,6 @@ class AdaptivePooling:
 
     side: int
     shrink: bool
-    pool: bool = False
 
     def __call__(self, source: Maps, team: Team) -> Maps:
         sizes = np.clip(source.sizes, self.side, self.side if self.shrink else None)
@@ -117,7 +116,6 @@ class LRN:
 
     k: float
     alpha: float
-    pool: bool = False
 
     def __call__(self, source: Maps, team: Team) -> Maps:
         """In place, if the source is fp32."""

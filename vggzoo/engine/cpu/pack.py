@@ -98,7 +98,6 @@ class _ThroughTorch:
     """For steps that none of the paper's nets has: a plugin's 7×7 filters, or another activation than ReLU."""
 
     step: Step
-    pool: bool = False
 
     def __call__(self, source: Maps, team: Team) -> Maps:
         results = (self.step(as_tensor(one).float().permute(2, 0, 1)[None]) for one in source)

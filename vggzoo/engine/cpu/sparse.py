@@ -30,7 +30,6 @@ class Sparse:
     """The positions that share each weight that is loaded."""
     bias: np.ndarray
     relu: bool
-    pool: bool = False
 
     def __call__(self, source: Maps, team: Team) -> Maps:
         side, width = math.isqrt(self.weights.shape[1]), self.weights.shape[3]
