@@ -86,23 +86,19 @@ class Ranks:
 @contextmanager
 def joined(device: Any = None) -> Iterator[Ranks]:
     """Connect the ranks, if there are any. Training gives the torch `device` of its gradients. May be nested."""
-    on_cuda = device is not None and device.type == "cuda"
-    is_alone = not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-    if device is None and (is_alone or os.environ["WORLD_SIZE"] == "1"):
-        yield Ranks()
-        return
-    from torch import cuda, distributed
+    if on_cuda := device is not None and device.type == "cuda":
+        import torch
 
-    if on_cuda:
-        cuda.set_device(device)
-    if is_alone:
+        torch.cuda.set_device(device)
+    has_others = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    if not (has_others or (device and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys())):
         yield Ranks()
         return
+    from torch import distributed
+
     if is_outermost := not distributed.is_initialized():
-        distributed.init_process_group("nccl" if on_cuda else "gloo")
-    try:
-        group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-        yield Ranks(distributed.get_rank(), distributed.get_world_size(), group)
-    finally:
-        if is_outermost:
-            distributed.destroy_process_group()
+        distributed.init_process_group("nccl" if on_cuda else "gloo", timeout=None if on_cuda else _PATIENCE)
+    group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    yield Ranks(distributed.get_rank(), distributed.get_world_size(), group)
+    if is_outermost:  # after an error the process ends, and torchrun ends the others
+        distributed.destroy_process_group()

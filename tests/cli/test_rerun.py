@@ -162,6 +162,13 @@ def test_localise_replaces_its_own_drawings_and_no_other_file(vggzoo_cli, tmp_pa
     assert drawing not in own
 
 
+def test_results_without_their_hidden_files_or_index_still_refuse_other_data(extract, photos, out, tmp_path):
+    extract(photos, "--svm")
+    for file in (*out.glob(".*"), out / "index.jsonl"):
+        file.unlink()
+    assert "--overwrite" in extract(class_folders(tmp_path / "pets", {"cat": 3, "dog": 3}), status=2).err
+
+
 def test_another_data_set_that_has_taken_the_path_is_other_data(extract, photos, out):
     extract(photos, "--svm")
     shutil.rmtree(photos)

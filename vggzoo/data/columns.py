@@ -28,6 +28,7 @@ _MAYBE_SPLIT = re.compile(
     r".*split(id|\d+)?|partition|(k|cv|strat|val|test)?folds?(id|\d+)?|(is)?(holdout|eval|dev)|valid|traintest"
 )
 _FLAG = re.compile(rf"(is|in|for)?({SPLIT_PATTERN})(set|data|image|img|split)?")
+# A heading that fits _GROUP or _SPLIT is used. One that fits a _MAYBE pattern is asked about.
 _GROUP = re.compile(
     r"(group|patient|subject|participant|lesion|video)(id|uid|no|num|number|name|code)?|"
     r"(case|study|series|slide|scan|person|individual|animal|specimen|session|seq|sequence|clip|scene)(instance)?u?id"

@@ -52,7 +52,7 @@ def load_engine(name: str, layer: str | None = None, device: str = "auto", preci
 
         model = load_model(name)
         entry = entry if entry and _can_store(model) else None
-        engine = build_engine(model, stored_layer if entry else layer, device, precision)
+        engine = build_engine(model, *((stored_layer, "cpu") if entry else (layer, device)), precision)
         del model  # writing takes a copy of the packed weights
         with suppress(OSError, RunError, TypeError, ValueError):  # going without the cache costs only time
             if entry:

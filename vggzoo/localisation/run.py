@@ -26,7 +26,7 @@ from vggzoo.models.outputs import is_ilsvrc, outputs_for, spelt_out
 from vggzoo.paper import LOCALISATION
 from vggzoo.parallel import workers
 from vggzoo.runs.job import Job, Work
-from vggzoo.runs.results import BOXES, REPORT, RESULTS, LocalisationResults, Record
+from vggzoo.runs.results import BOX_ROWS, BOXES, REPORT, RESULTS, LocalisationResults, Record
 from vggzoo.runs.rows import Filled, Item, RowFile, on_files
 from vggzoo.splits.copies import leaks_into
 
@@ -62,7 +62,7 @@ class Localisation(Job[LocalisationResults]):
         outputs_for(dataset.classes, localiser.labels, str(self.runs[0]))
         self._localiser, self._weights = localiser, [net.record(net.as_trained(reading)) for net in localiser.nets]
         stale = [self.out / name for name in (BOXES, RESULTS, REPORT)]
-        file = RowFile(self.out / "rows.npy", localiser.width, localiser.record(), on_files(localiser.rows), stale)
+        file = RowFile(self.out / BOX_ROWS, localiser.width, localiser.record(), on_files(localiser.rows), stale)
         data = (dataset.source or dataset.root) if dataset.samples else None
         return Work(dataset.root, data, paths, list(map(Item, files)), [file], bool(data and dataset.is_benchmark))
 
@@ -79,7 +79,7 @@ class Localisation(Job[LocalisationResults]):
 
     def _finish(self, filled: list[Filled], common: Record) -> LocalisationResults:
         dataset, truths, localiser, paths = self._dataset, self._truths, self._localiser, list(self._truths)
-        [done], rows = filled, np.load(self.out / "rows.npy", mmap_mode="r")
+        [done], rows = filled, np.load(self.out / BOX_ROWS, mmap_mode="r")
         kept = {paths[index]: row for index, row in zip(done.kept, rows, strict=True)}
         drawings = self._draw(kept)
         self.lines = [_line(path, localiser.found(row), truths[path], drawings.get(path)) for path, row in kept.items()]
@@ -90,12 +90,12 @@ class Localisation(Job[LocalisationResults]):
         mean_boxes, without_leaks = localiser.trained[0].mean_boxes, None
         if leaked := leaks_into(dataset, localiser.reading):
             clean = [pair for path, pair in pairs.items() if path not in leaked]
-            without_leaks = {"pictures": len(clean), "metrics": _errors(clean, mean_boxes).get("metrics", {})}
+            without_leaks = {"pictures": len(clean), "metrics": errors(clean, mean_boxes).get("metrics", {})}
         paper = LOCALISATION[self.views] if dataset.samples and is_ilsvrc(localiser.labels) else None
         runs = [run.resolve().name for run in self.runs]
         return LocalisationResults(
             **common,
-            **_errors(list(pairs.values()), mean_boxes),
+            **errors(list(pairs.values()), mean_boxes),
             without_leaks=without_leaks,
             settings={"runs": runs, "views": self.views, "scales": localiser.scales},
             weights=self._weights,
@@ -180,7 +180,7 @@ def _is_found(found: Found, label: str, true_boxes: Sequence[Box]) -> bool:
     return is_hit([found.central[label]] if found.central else guesses, true_boxes)
 
 
-def _errors(pictures: Sequence[tuple[Found, Truth]], mean_boxes: Mapping[str, Sequence[float]]) -> Record:
+def errors(pictures: Sequence[tuple[Found, Truth]], mean_boxes: Mapping[str, Sequence[float]]) -> Record:
     """Each picture counts once for each class in it. The baseline is the true class's mean box."""
     labels, wrong, baseline = [], [], []
     for found, truth in pictures:

@@ -40,7 +40,7 @@ class ModelSource:
         return self.name if self.repo else Path(self.name).name
 
     def files(self) -> list[Path]:
-        """Those that a folder's or a plugin's weights come from, downloaded if need be. None for any other model."""
+        """Those that a folder's or a plugin's weights come from, downloaded if need be. Empty for any other model."""
         if self.weights:
             source = self.weights.source
             return [source if isinstance(source, Path) else fetch_weights(source)]

@@ -16,7 +16,7 @@ _METRICS = {
 _PAIRS_SHOWN = 12
 _MOST_CLASSES_IN_A_TABLE = 20
 
-Errors = EvaluationResults | LocalisationResults
+ErrorRates = EvaluationResults | LocalisationResults
 
 
 class Figure(NamedTuple):
@@ -27,34 +27,27 @@ class Figure(NamedTuple):
     aside: str = ""
 
 
-def present(folder: Path, results: ExtractionResults | Errors) -> list[str]:
+def present(folder: Path, results: ExtractionResults | ErrorRates) -> list[str]:
     """Write the page, and return the lines to print. `results` have their full paths, for the thumbnails."""
     results, file_of = shareable(results)
+    summary, values = _describe(results), Record(name=results.data)
     if isinstance(results, ExtractionResults):
-        summary, figures = _describe_rows(results), list(_scores(results))
+        figures = list(_scores(results))
         lines = [f"Linear SVM on {len(results.classes)} classes, {results.scheme}:"] * bool(figures)
         lines += (f"  {title:<24}{value}  {aside}".rstrip() for title, value, aside in figures)
         page, files = "extraction.html", "classifier.safetensors, " * bool(figures) + "features.npy and report.html"
-        values = {"name": results.protocol or results.data, "thumbnail": lambda path: thumbnail(file_of(path))}
-        values |= _scored(results) if figures else {}
+        values |= {"name": results.protocol or results.data, **(_scored(results) if figures else {})}
     else:
-        summary, figures = _describe_test(results), list(_errors(results))
+        figures = list(_error_rates(results))
         lines = [f"  {title:<22}{value:>5}  ({aside})" for title, value, aside in figures]
-    if isinstance(results, EvaluationResults):
         page, files = "evaluation.html", "results.json, report.html and each view's probabilities"
-        values = {"name": results.data, "thumbnail": lambda path: thumbnail(file_of(path), 200)}
-    elif isinstance(results, LocalisationResults):
-        page, files = "localisation.html", "boxes.jsonl, report.html and the drawn pictures"
-        values = {"name": f"Boxes in {results.data}" if figures else "Boxes", "spelt_out": spelt_out}
-        values |= {"thumbnail": lambda path: thumbnail(folder / path, 256)}
+        if isinstance(results, LocalisationResults):
+            page, files = "localisation.html", "boxes.jsonl, report.html and the drawn pictures"
+            values |= {"name": f"Boxes in {results.data}" if figures else "Boxes", "spelt_out": spelt_out}
+            file_of = folder.joinpath  # it shows the drawn pictures
+    values["thumbnail"] = lambda path, *side: thumbnail(file_of(path), *side)
     write_page(folder / REPORT, page, run=results, summary=summary, figures=figures, **values)
     return [summary, *lines, *results.remarks, f"Wrote {folder}: {files}."]
-
-
-def _describe_rows(results: ExtractionResults) -> str:
-    rows, computed, models = results.rows, results.computed, " + ".join(results.settings["models"])
-    reuse = f" ({computed:,} computed, {rows - computed:,} reused)" if computed < rows else ""
-    return f"{rows:,} descriptors of {results.width:,} numbers from {models}{reuse}."
 
 
 def _scores(results: ExtractionResults) -> Iterator[Figure]:
@@ -89,7 +82,11 @@ def _scored(results: ExtractionResults) -> Record:
     }
 
 
-def _describe_test(results: Errors) -> str:
+def _describe(results: ExtractionResults | ErrorRates) -> str:
+    if isinstance(results, ExtractionResults):
+        rows, computed, models = results.rows, results.computed, " + ".join(results.settings["models"])
+        reuse = f" ({computed:,} computed, {rows - computed:,} reused)" if computed < rows else ""
+        return f"{rows:,} descriptors of {results.width:,} numbers from {models}{reuse}."
     settings, split = results.settings, f"{results.split} " if results.split else ""
     nets = " + ".join(settings.get("models") or settings["runs"])
     summary = f"{nets}, {_views(settings)}, on {results.pictures:,} {split}pictures"
@@ -100,7 +97,7 @@ def _describe_test(results: Errors) -> str:
     return f"{summary}: {results.cases:,} objects, {rule}." if results.metrics else f"{summary}."
 
 
-def _errors(results: Errors) -> Iterator[Figure]:
+def _error_rates(results: ErrorRates) -> Iterator[Figure]:
     titles = {"localisation_error": "Localisation error", "mean_box_error": "The class's mean box"}
     if isinstance(results, EvaluationResults):
         titles = {"top1_error": "Top-1 error"} | ({"top5_error": "Top-5 error"} if results.classes["model"] > 5 else {})

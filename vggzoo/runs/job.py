@@ -20,7 +20,7 @@ from vggzoo.data.images import PixelRange
 from vggzoo.distributed import Ranks, joined
 from vggzoo.errors import RunError
 from vggzoo.files import exclusive, write_text
-from vggzoo.runs.results import ExtractionResults, R, Record, open_run, write_results
+from vggzoo.runs.results import RESULTS, ExtractionResults, R, Record, open_run, write_results
 from vggzoo.runs.rows import Filled, Item, Progress, RowFile, fill
 
 _PICTURES_KEPT = 64  # and one of each class's folder
@@ -145,12 +145,12 @@ def default_folder(data: Path, settings: object) -> Path:
 @contextmanager
 def claimed(folder: Path, command: str) -> Iterator[None]:
     """Hold a folder that is new, empty, or an earlier run of this command."""
-    mark, last_command = _mark(folder, command), None
+    mark = _mark(folder, command)
+    with suppress(OSError, ValueError, LookupError, TypeError):  # a copy of a run may lack the hidden mark
+        if json.loads((folder / RESULTS).read_bytes())["run"] == command:
+            mark.touch()
     if not os.path.exists(mark):  # noqa: PTH110 (pathlib raises on a bad path)
-        with suppress(RunError, OSError):  # a copy of a run may lack the hidden mark
-            last_command = open_run(folder).results.__struct_config__.tag
-        if last_command != command:
-            require_free(folder, command)
+        require_free(folder, command)
     with exclusive(folder):
         mark.touch()
         yield
@@ -176,9 +176,11 @@ def _earlier(mark: Path) -> tuple[Path, dict[str, str]] | None:
         record = json.loads(mark.read_bytes())
         return Path(record["data"]), record["pictures"]
     with suppress(RunError):
-        run = open_run(mark.parent)
+        run, paths = open_run(mark.parent), []
+        with suppress(RunError):
+            paths = [entry.path for entry in run.index]
         if run.results.metrics or isinstance(run.results, ExtractionResults):
-            return Path(run.results.data), {entry.path: "" for entry in run.index}
+            return Path(run.results.data), dict.fromkeys(paths, "")
     return None
 
 

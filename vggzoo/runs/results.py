@@ -23,6 +23,7 @@ from vggzoo.files import write_text
 FORMAT = 1
 """Of `results.json` and the files that it describes. A field that is added needs a default, for the older files."""
 RESULTS, INDEX, BOXES, FEATURES, REPORT = "results.json", "index.jsonl", "boxes.jsonl", "features.npy", "report.html"
+BOX_ROWS = "rows.npy"
 _PICTURE_KEYS = "path", "test", "train"
 
 Record = dict[str, Any]
@@ -121,7 +122,7 @@ class Run:
     def rows(self) -> np.ndarray:
         """The descriptors, mapped and not copied, or the fused probabilities, or the localiser's own rows."""
         if not isinstance(self.results, EvaluationResults):
-            name = FEATURES if isinstance(self.results, ExtractionResults) else "rows.npy"
+            name = FEATURES if isinstance(self.results, ExtractionResults) else BOX_ROWS
             return _read(self.folder / name, np.ndarray)
         views = [_read(self.folder / view["file"], np.ndarray) for view in self.results.views]
         if any(len(view) != self.results.pictures for view in views):

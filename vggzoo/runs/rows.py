@@ -1,4 +1,4 @@
-"""A .npy file with a row for each picture, which survives a kill and never computes a row twice.
+"""A .npy file with a row for each picture, and `fill`, which survives a kill and never computes a row twice.
 
 A row is known by a key, the hash of the picture's content, and carries a checksum over the key, the row and
 everything that the row depends on. New rows are appended to a journal. At the end, the file is put together from the
@@ -117,9 +117,8 @@ class RowStore(ExitStack):
     def _finished_rows(self) -> Iterator[tuple[bytes, BinaryIO, int]]:
         if self.path.exists() and self._labels.exists():
             labels, file = self._labels.read_bytes(), self.enter_context(self.path.open("rb", buffering=0))
-            count = len(labels) // _LABEL
-            header = self._header(count)
-            for row in range(count if file.read(len(header)) == header else 0):
+            header = self._header(rows := len(labels) // _LABEL)
+            for row in range(rows if file.read(len(header)) == header else 0):
                 yield labels[row * _LABEL : (row + 1) * _LABEL], file, len(header) + row * self._size
 
     def _journal_rows(self) -> Iterator[tuple[bytes, BinaryIO, int]]:

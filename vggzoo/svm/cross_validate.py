@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
+
 import numpy as np
+
 from vggzoo.metrics import average_precision, recall_by_class
 from vggzoo.splits import splitter
 from vggzoo.splits.splitter import Split
@@ -24,7 +26,7 @@ class Fitted(Protocol):
 F = TypeVar("F", bound=Fitted, covariant=True)
 
 
-class Learner(Protocol[F]):
+class Estimator(Protocol[F]):
     """It holds all the rows and is told which to use, so that the splits can share work, as in a Gram matrix."""
 
     def fit(self, train: np.ndarray, random: np.random.Generator) -> F: ...
@@ -49,10 +51,10 @@ class HeldOut:
         return HeldOut(self.rows[chosen], self.folds[chosen], self.margins[chosen])
 
 
-def cross_validate(learner: Learner[F], splits: Sequence[Split], seed: int) -> Iterator[tuple[HeldOut, F]]:
+def cross_validate(estimator: Estimator[F], splits: Sequence[Split], seed: int) -> Iterator[tuple[HeldOut, F]]:
     """Each split's held-out predictions, and its classifier."""
     for fold, (train, test) in enumerate(splits):
-        fitted = learner.fit(train, np.random.default_rng([seed, fold]))
+        fitted = estimator.fit(train, np.random.default_rng([seed, fold]))
         yield HeldOut(np.flatnonzero(test), np.full(test.sum(), fold), fitted.decision_function(test)), fitted
 
 

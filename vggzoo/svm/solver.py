@@ -27,6 +27,7 @@ _ROUNDS = 100
 _SWEEPS_A_ROUND = 200
 _PRODUCTS_A_ROUND = 10**7  # few rows can afford the many sweeps that nearly equal ones need
 
+# Newton's method
 _LONGEST_UNIT_ROW = 2
 _FEATURES_A_ROUND = 128  # a step's cost grows with the width, and so does the number of rounds of descent it is worth
 _STEPS = 1000
@@ -38,7 +39,7 @@ _VALUES_WORTH_THREADS = 2**18
 class Solution:
     c: float
     duals: np.ndarray
-    """(classes, rows): each class's weights are this combination of the rows."""
+    """(classes, rows): each class's weights are this combination of the rows. `NewtonSolver` keeps the weights here."""
     margins: np.ndarray
     """(rows, classes), held-out rows included."""
 
@@ -101,6 +102,52 @@ class Solver:
                     changed = duals[unfinished]
                     margins[unfinished] = changed @ self.rows @ self.rows.T + changed.sum(axis=1, keepdims=True)
         return False
+
+
+class NewtonSolver(Solver):
+    """Its solutions hold the weights themselves, the intercept last. Summing unscaled rows would lose their digits."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        super().__init__(rows)
+        self._extended = np.hstack([rows, np.ones((len(rows), 1))])
+
+    def weights(self, duals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return duals[:, :-1].astype(np.float32), duals[:, -1].astype(np.float32)
+
+    def path(self, targets: np.ndarray, row_weights: np.ndarray, costs: Iterable[float]) -> Iterator[Solution]:
+        signs = _row_signs(targets, row_weights)
+        mirrored = len(signs) == 2 and (signs[0] == -signs[1]).all()
+        signs = signs[: 1 if mirrored else None]
+        weights = np.zeros((len(signs), self._extended.shape[1]))
+        duals, margins = np.zeros((2, *signs.shape), np.float32)
+        threads = thread_count() if self.rows.size >= _VALUES_WORTH_THREADS else 1
+        for c in costs:
+            cost = _row_costs(c, row_weights)
+            unfinished = np.ones(len(signs), bool)
+            if rounds := self.rows.shape[1] // _FEATURES_A_ROUND:
+                self._solve(signs, cost, duals, margins, rounds)
+                unfinished = self._adopt(duals, signs, cost, weights)
+            with workers_for_numpy(threads) as pool:  # a class to a thread
+                jobs = [(self._extended, signs[index], cost, weights[index]) for index in np.flatnonzero(unfinished)]
+                Team(pool if threads > 1 else None, threads).run(_newton, jobs)
+                found = np.vstack([weights, -weights]) if mirrored else weights.copy()
+                solution = Solution(c, found, self._extended @ found.T)
+            yield solution
+
+    def _adopt(self, duals: np.ndarray, signs: np.ndarray, costs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Take descent's weights where they are the better ones. Returns which classes are not yet near the optimum."""
+        duals = np.nan_to_num(duals.astype(float), posinf=0, neginf=0)
+        offered = duals @ self._extended
+        old, new = (
+            _objective(each, 1 - signs * (each @ self._extended.T), costs * abs(signs)) for each in (weights, offered)
+        )
+        weights[new < old] = offered[new < old]
+        lower_bound = (abs(duals) - duals**2 / (4 * costs)).sum(axis=1) - (offered**2).sum(axis=1) / 2
+        return lower_bound < (1 - 2 * _GAP) * np.minimum(old, new)
+
+
+def solver_for(rows: np.ndarray) -> Solver:
+    return Solver(rows) if np.einsum("ij,ij->i", rows, rows).max() <= _LONGEST_UNIT_ROW**2 else NewtonSolver(rows)
 
 
 def _row_signs(targets: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
@@ -207,52 +254,6 @@ def _descend_on_rows(
 def _add_multiple(total: np.ndarray, factor: float, vector: np.ndarray) -> None:
     for index in range(len(total)):
         total[index] += factor * vector[index]
-
-
-def solver_for(rows: np.ndarray) -> Solver:
-    return Solver(rows) if np.einsum("ij,ij->i", rows, rows).max() <= _LONGEST_UNIT_ROW**2 else NewtonSolver(rows)
-
-
-class NewtonSolver(Solver):
-    """Its solutions hold the weights themselves, the intercept last. Summing unscaled rows would lose their digits."""
-
-    def __init__(self, rows: np.ndarray) -> None:
-        super().__init__(rows)
-        self._extended = np.hstack([rows, np.ones((len(rows), 1))])
-
-    def weights(self, duals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return duals[:, :-1].astype(np.float32), duals[:, -1].astype(np.float32)
-
-    def path(self, targets: np.ndarray, row_weights: np.ndarray, costs: Iterable[float]) -> Iterator[Solution]:
-        signs = _row_signs(targets, row_weights)
-        mirrored = len(signs) == 2 and (signs[0] == -signs[1]).all()
-        signs = signs[: 1 if mirrored else None]
-        weights = np.zeros((len(signs), self._extended.shape[1]))
-        duals, margins = np.zeros((2, *signs.shape), np.float32)
-        threads = thread_count() if self.rows.size >= _VALUES_WORTH_THREADS else 1
-        for c in costs:
-            cost = _row_costs(c, row_weights)
-            unfinished = np.ones(len(signs), bool)
-            if rounds := self.rows.shape[1] // _FEATURES_A_ROUND:
-                self._solve(signs, cost, duals, margins, rounds)
-                unfinished = self._adopt(duals, signs, cost, weights)
-            with workers_for_numpy(threads) as pool:  # a class to a thread
-                jobs = [(self._extended, signs[index], cost, weights[index]) for index in np.flatnonzero(unfinished)]
-                Team(pool if threads > 1 else None, threads).run(_newton, jobs)
-                found = np.vstack([weights, -weights]) if mirrored else weights.copy()
-                solution = Solution(c, found, self._extended @ found.T)
-            yield solution
-
-    def _adopt(self, duals: np.ndarray, signs: np.ndarray, costs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Take descent's weights where they are the better ones. Returns which classes are not yet near the optimum."""
-        duals = np.nan_to_num(duals.astype(float), posinf=0, neginf=0)
-        offered = duals @ self._extended
-        old, new = (
-            _objective(each, 1 - signs * (each @ self._extended.T), costs * abs(signs)) for each in (weights, offered)
-        )
-        weights[new < old] = offered[new < old]
-        lower_bound = (abs(duals) - duals**2 / (4 * costs)).sum(axis=1) - (offered**2).sum(axis=1) / 2
-        return lower_bound < (1 - 2 * _GAP) * np.minimum(old, new)
 
 
 def _objective(weights: np.ndarray, slack: np.ndarray, costs: np.ndarray) -> np.ndarray:

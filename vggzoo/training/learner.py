@@ -1,4 +1,4 @@
-"""A net with its objective and its optimiser: a step of SGD, a batch of validation, and what a checkpoint holds."""
+"""A net with its objective, optimiser and schedule: a step of SGD, a validation, and a checkpoint's tensors."""
 
 import math
 from collections import Counter
@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
-
 import torch
 from timm.data.mixup import mixup_target
 from timm.scheduler import CosineLRScheduler, MultiStepLRScheduler
@@ -16,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-
 from vggzoo.boxes import clipped, decode, is_hit
 from vggzoo.distributed import Ranks
 from vggzoo.models.layers import named_layers
@@ -77,17 +75,17 @@ class Regression:
         return torch.stack([batch.readable.sum(), self.loss(outputs, batch), outputs.new_tensor(wrong)])
 
 
-def mean_scores(objective: Classification | Regression, tallies: Sequence[Sequence[float]]) -> dict[str, float]:
-    images, *sums = [math.fsum(column) for column in zip(*tallies, strict=True)] or [0]
-    names = ("loss", *objective.errors) if images else ()
-    return {"images": int(images)} | {name: total / images for name, total in zip(names, sums, strict=False)}
-
-
 def _own(outputs: Tensor, batch: Batch) -> Tensor:
     """(n, 4): the outputs for each sample's class, which are all of them for a shared regressor."""
     if outputs.shape[1] == 4:
         return outputs
     return outputs.unflatten(1, (-1, 4))[torch.arange(len(outputs), device=outputs.device), batch.labels]
+
+
+def mean_scores(objective: Classification | Regression, tallies: Sequence[Sequence[float]]) -> dict[str, float]:
+    images, *sums = [math.fsum(column) for column in zip(*tallies, strict=True)] or [0]
+    names = ("loss", *objective.errors) if images else ()
+    return {"images": int(images)} | {name: total / images for name, total in zip(names, sums, strict=False)}
 
 
 class Learner:

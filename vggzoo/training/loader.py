@@ -265,7 +265,7 @@ def _targets(request: Request, frames: list[Frame | None]) -> np.ndarray:
 
 
 def filters(patches: Tensor) -> tuple[Tensor, Tensor]:
-    """For `cutting.Patch` rows (n, 6): the bytes that each column and row of a crop reads, and with which weights.
+    """For `Patch` rows (n, 6): the bytes that each column and row of a crop reads, and with which weights.
 
     Both are (n, 2, taps, 224), columns first. The bytes count from the patch's start.
     """

@@ -80,6 +80,8 @@ def as_float32(array: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """Channels come in whole vectors of 16 on every processor, and in pairs of vectors for an fc layer in bf16."""
+
     name: str
     product_tile: tuple[int, int]
     """The Winograd tiles that share each weight that is loaded, and their output channels: a panel."""

@@ -20,6 +20,7 @@ DEPTH = 256
 """Input channels in a block of weights, which stays in the cache while every group uses it."""
 _MOST_GROUPS = 256  # so that a panel's sums stay in the cache too
 _ROW_LEAD, _LIST_LEAD = 12, 128  # how many steps early the weights, and the list of steps itself, are asked for
+_Steps = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Sparse:
                 sums = allocate((len(weights), math.ceil(len(outputs) / self.group) * self.group, width), np.float32)
                 sums.fill(0)
                 steps = _list_steps(inputs, windows[part][chunk], members, weights.strides[2])
-                _convolve(*steps, members, constant(width // LANES), weights, sums)
+                _convolve(steps, members, constant(width // LANES), weights, sums)
                 side_by_side = sums.transpose(1, 0, 2).reshape(sums.shape[1], -1)
                 np.add(side_by_side[: len(outputs), : outputs.shape[1]], self.bias[channels], out=outputs)
                 if self.relu:
@@ -82,9 +83,7 @@ def _convert_vector(source: Array, target: Array, start: Integer) -> None:
 
 
 @compiled
-def _list_steps(
-    inputs: np.ndarray, windows: np.ndarray, members: Constant, stride: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _list_steps(inputs: np.ndarray, windows: np.ndarray, members: Constant, stride: int) -> _Steps:
     """The work for each tap, block and group in turn, in steps of one lane's worth of inputs.
 
     Returns where each one's steps start, the offsets of the steps' rows of weights, and their values at each position.
@@ -124,15 +123,8 @@ def _list_steps(
 
 
 @compiled
-def _convolve(
-    starts: np.ndarray,
-    offsets: np.ndarray,
-    values: np.ndarray,
-    members: Constant,
-    across: Constant,
-    weights: np.ndarray,
-    sums: np.ndarray,
-) -> None:
+def _convolve(steps: _Steps, members: Constant, across: Constant, weights: np.ndarray, sums: np.ndarray) -> None:
+    starts, offsets, values = steps
     groups, depth = sums.shape[1] // len(members), weights.shape[2]
     for panel in range(len(weights)):
         done = 0
