@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
+from packaging.requirements import Requirement
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -122,3 +124,9 @@ def test_an_outside_plugin_appears_in_timm_models_train_and_extract(installed):
     assert (config["architecture"], config["label_names"]) == ("vgg_slim", ["blue", "red"])
     installed.run("vggzoo", "extract", "photos", "--model", "trained", "--out", "described")
     assert numpy.load(installed.folder / "described/features.npy").shape == (12, 256)
+
+
+def test_no_pillow_heif_with_the_known_holes_of_its_libheif_is_accepted():
+    needed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    [heif] = (one.specifier for one in needed if one.name == "pillow-heif")
+    assert list(heif.filter(["1.6.9", "1.7"])) == ["1.7"]

@@ -80,7 +80,7 @@ def test_a_plateau_ends_the_stage_after_its_drops(pictures, tmp_path):
 
 def test_a_folder_that_holds_another_model_is_left_alone(pictures, narrow_model, tmp_path):
     out = shutil.copytree(narrow_model, tmp_path / "out")
-    with pytest.raises(RunError, match="something else"):
+    with pytest.raises(RunError, match=r"did not write, such as config\.json"):
         train(narrow_a("steps=1"), pictures, out, machine=CPU)
     assert (out / "model.safetensors").read_bytes() == (narrow_model / "model.safetensors").read_bytes()
 

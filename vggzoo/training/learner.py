@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
+
 import torch
 from timm.data.mixup import mixup_target
 from timm.scheduler import CosineLRScheduler, MultiStepLRScheduler
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+
 from vggzoo.boxes import clipped, decode, is_hit
 from vggzoo.distributed import Ranks
 from vggzoo.models.layers import named_layers
