@@ -212,3 +212,10 @@ def test_masks_are_left_out_under_the_names_that_tools_give_them(tmp_path, name)
         save(tmp_path / label / f"{number}.png", noise(30, 40, number))
         save(tmp_path / label / name.format(number), np.zeros((30, 40), np.uint8))
     assert [sample.path for sample in open_dataset(tmp_path).samples] == ["a/0.png", "a/1.png", "b/2.png", "b/3.png"]
+
+
+def test_a_table_without_plain_labels_is_named_where_the_one_folder_is_no_class(tmp_path):
+    table = {"train.csv": "image,sex,boneage | a.jpg,F,10 | b.jpg,M,11 | c.jpg,F,12"}
+    lay_out(tmp_path, "scans/a.jpg, scans/b.jpg, scans/c.jpg", table)
+    with pytest.raises(DataError, match=r"train\.csv.*--label-column"):
+        open_dataset(tmp_path).require_classes()

@@ -184,7 +184,8 @@ def read_list(path: Path, options: ListOptions) -> Dataset:
     listed = PictureList(path, options)
     samples = tuple(listed.samples())
     remarks = (listed.columns.remark(),)
-    return Dataset(listed.root, samples, are_ilsvrc(samples), remarks, path, listed.no_labels())
+    no_labels = None if any(sample.label for sample in samples) else listed.no_labels()
+    return Dataset(listed.root, samples, are_ilsvrc(samples), remarks, path, no_labels)
 
 
 def read_folder(root: Path, options: ListOptions) -> Dataset:

@@ -96,7 +96,7 @@ class Dataset:
 
     def require_classes(self) -> None:
         """Raise a `DataError` unless there are classes to tell apart."""
-        if not self.classes or (len(self.classes) == 1 and not self.source and self.no_labels):
+        if not self.classes or (len(self.classes) == 1 and self.no_labels):
             raise DataError(
                 self.no_labels
                 or f"The pictures in {self.root} have no labels. Put them in a folder for each class, or give a CSV "

@@ -167,7 +167,7 @@ def _remarks(
     elif copies["sets"]:
         yield (
             f"Copies of one picture were kept on one side of each split: {copies['pictures']:,} files, in "
-            f"{copies['sets']:,} sets. The report shows some."
+            f"{copies['sets']:,} set{'s' * (copies['sets'] > 1)}. The report shows some."
         )
     if found["without_leaks"] and not found["without_leaks"]["pictures"]:
         yield "Every held-out picture has a copy or its group in training, so this score says nothing of new pictures."

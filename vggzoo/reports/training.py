@@ -105,7 +105,7 @@ def describe_data(pictures: Pictures) -> str:
             f"{short_path(min(pictures.leaked))}."
         )
     elif copies := [size for size in Counter(pictures.survey.copies.values()).values() if size > 1]:
-        sentences.append(f"Copies of one picture lie on one side: {sum(copies):,} files, in {len(copies):,} sets.")
+        sentences.append(f"Copies of one picture lie on one side: {sum(copies):,} files.")
     return " ".join(sentences)
 
 
