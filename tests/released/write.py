@@ -148,10 +148,9 @@ def run(command):
 
 
 def stop_the_chain(out, step):
-    from vggzoo.training.recipe_file import read_recipe
-
     from vggzoo.data.datasets import open_dataset
     from vggzoo.training.pictures import choose_pictures
+    from vggzoo.training.recipe_file import read_recipe
     from vggzoo.training.run import train
     from vggzoo.training.session import Listener, Machine, Stopped
 
@@ -176,12 +175,12 @@ def flags(command, words=()):
 def use_the_release():
     import timm
     import torch
-    from vggzoo.training.recipe_file import read_recipe
 
     import vggzoo
     from vggzoo.cli.main import app
     from vggzoo.data.images import read_image
     from vggzoo.localisation.localiser import Localiser
+    from vggzoo.training.recipe_file import read_recipe
 
     torch.set_num_threads(2)  # a resumed run repeats an unbroken one only with the same threads
     draw_pictures()
