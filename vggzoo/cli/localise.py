@@ -36,11 +36,14 @@ def localise(
     with counting("Localising") as progress:
         results = job.run(progress, lambda results: lines.extend(present(folder, results)), note)
     for line in job.lines if results and (as_json or not results.metrics) else ():
-        print(json.dumps(line)) if as_json else _show(line)
+        _show(line, as_json)
     (note if as_json else say)(*lines)
 
 
-def _show(line: dict[str, Any]) -> None:
+def _show(line: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(line))
+        return
     say(line["path"])
     for label, score, (xmin, ymin, xmax, ymax) in zip(line["labels"], line["scores"], line["boxes"], strict=True):
         say(f"  {score:6.1%}  {f'x {xmin}–{xmax}':<12} {f'y {ymin}–{ymax}':<12} {label}")

@@ -10,7 +10,8 @@ from vggzoo.data.columns import NO_OPTIONS, ListOptions, is_none
 from vggzoo.data.files import paths_of, pictures_by_folder
 from vggzoo.data.ilsvrc import read_ilsvrc
 from vggzoo.data.lists import PictureList, no_list, read_folder, read_list
-from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, Split
+from vggzoo.data.samples import SPLIT_NAMES, Dataset, Split
+from vggzoo.data.samples import Sample as Sample  # users import it from here
 from vggzoo.data.table import is_table
 from vggzoo.data.voc import read_voc
 from vggzoo.errors import DataError, SettingError
@@ -98,7 +99,7 @@ def pictures_to_score(
     wanted: list[Split | None] = [SPLIT_NAMES[split]] if split else ["test", "val", None]
     dataset = open_dataset(data, splits=wanted, boxes=boxes, options=options)
     for name in wanted:
-        rows: tuple[Sample, ...] = dataset.subset(name).samples
+        rows = dataset.subset(name).samples
         if kept := tuple(row for row in rows if row.label is not None and (row.box or not boxes)):
             lacking = len({row.path for row in rows} - {row.path for row in kept})
             wanting = f"Pictures left out for want of a {'labelled box' if boxes else 'label'}: {lacking:,}."

@@ -71,14 +71,10 @@ class Evaluation(Job[EvaluationResults]):
         truth = np.array([self._outputs[str(sample.label)] for sample in samples])
         mean, views = np.zeros((len(rows), fusion.width), np.float32), []
         for view, one in zip(fusion.views, filled, strict=True):
-            probabilities = np.load(self.out / _file_name(view), mmap_mode="r")[np.isin(one.kept, rows)]
+            file = _file_name(view)
+            probabilities = np.load(self.out / file, mmap_mode="r")[np.isin(one.kept, rows)]
             mean += probabilities / len(filled)
-            about = {
-                "model": view.net.title,
-                "kind": view.kind,
-                "short_side": view.short_side,
-                "file": _file_name(view),
-            }
+            about = {"model": view.net.title, "kind": view.kind, "short_side": view.short_side, "file": file}
             views.append(about | {"computed": one.computed} | _errors(ranks_of(truth, probabilities)))
 
         ranks, said = ranks_of(truth, mean), mean.argmax(axis=1)
@@ -101,9 +97,10 @@ class Evaluation(Job[EvaluationResults]):
         if is_ilsvrc(fusion.labels or ()):
             row = nearest_row([net.config["architecture"] for net in fusion.nets], self.views, scales)
             remarks += departures(row, weights, self.views, scales, len(rows))
-        leaked = leaks_into(dataset, fusion.views[0].reading)
-        clean = ranks[[sample.path not in leaked for sample in samples]]
-        without_leaks = {"pictures": len(clean), "metrics": _errors(clean)["metrics"] if len(clean) else {}}
+        without_leaks = None
+        if leaked := leaks_into(dataset, fusion.views[0].reading):
+            clean = ranks[[sample.path not in leaked for sample in samples]]
+            without_leaks = {"pictures": len(clean), "metrics": _errors(clean)["metrics"] if len(clean) else {}}
         return EvaluationResults(
             **common,
             **_errors(ranks),
@@ -112,7 +109,7 @@ class Evaluation(Job[EvaluationResults]):
             split=samples[0].split,
             pictures=len(rows),
             classes={"data": len(self._outputs), "model": fusion.width},
-            without_leaks=without_leaks if leaked else None,
+            without_leaks=without_leaks,
             paper=row,
             views=views,
             mistakes=mistakes,

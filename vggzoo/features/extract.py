@@ -87,7 +87,8 @@ class Extraction(Job[ExtractionResults]):
         [done], draws, describer, protocol = filled, self._draws, self._describer, self.protocol
         task, hashes = self._task.keep(done.kept), [content.sha256 for content in done.contents]
         if draws:
-            draws = replace(draws, splits=[without_leaks(split, link(hashes)) for split in draws.splits])
+            identical = link(hashes)
+            draws = replace(draws, splits=[without_leaks(split, identical) for split in draws.splits])
         write_lines(self.out / INDEX, _index(task, draws), dependents=self._findings)
         record, nets = describer.record(self._reading), [net.config["architecture"] for net in describer.nets]
         standing = results = ExtractionResults(
@@ -109,7 +110,8 @@ class Extraction(Job[ExtractionResults]):
 
         write_results(self.out, standing)
         self._note("Training the SVM.")
-        outcome = assess(task, open_run(self.out).rows, hashes, self._reading, protocol, draws, self.seed)
+        rows = np.load(self.out / FEATURES, mmap_mode="r")
+        outcome = assess(task, rows, hashes, self._reading, protocol, draws, self.seed)
         settings = replace(self.settings, models=[net.name for net in describer.nets], scales=describer.scales)
         about = task.classes, task.multi_label, settings, [net.sha256 for net in describer.nets], self._reading
         write_lines(self.out / _PREDICTIONS, outcome.predictions)

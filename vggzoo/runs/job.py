@@ -146,10 +146,7 @@ def default_folder(data: Path, settings: object) -> Path:
 def claimed(folder: Path, command: str) -> Iterator[None]:
     """Hold a folder that is new, empty, or an earlier run of this command."""
     mark = _mark(folder, command)
-    with suppress(OSError, ValueError, LookupError, TypeError):  # a copy of a run may lack the hidden mark
-        if json.loads((folder / RESULTS).read_bytes())["run"] == command:
-            mark.touch()
-    if not os.path.exists(mark):  # noqa: PTH110 (pathlib raises on a bad path)
+    if not os.path.exists(mark) and _command_of(folder) != command:  # noqa: PTH110 (pathlib raises on a bad path)
         require_free(folder, command)
     with exclusive(folder):
         mark.touch()
@@ -164,6 +161,13 @@ def require_free(folder: Path, command: str, patterns: Sequence[str] = ("[!.]*",
             f"{folder} holds files that `vggzoo {command}` did not write, such as {others[0]}. "
             "Choose a new or empty folder for --out."
         )
+
+
+def _command_of(folder: Path) -> str | None:
+    """As its results say, since a copy of a run may lack the hidden mark."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads((folder / RESULTS).read_bytes())["run"]
+    return None
 
 
 def _mark(folder: Path, command: str) -> Path:
