@@ -2,55 +2,25 @@
 
 A peer is called with `prepare` and `items`. `prepare(item)` gives uint8 batches of shape (views, height, width, 3),
 and the peer returns the position-averaged output, (views, channels), of every batch in order.
+
+With `latency`, all cores work on one batch; without it, each core has a stream of its own.
 """
 
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+
+from benchmarks.conversions import Converted, Dense
 
 Prepare = Callable[[Any], list[np.ndarray]]
 Peer = Callable[[Prepare, Sequence[Any]], list[np.ndarray]]
-
-_SCRATCH = tempfile.TemporaryDirectory()
-
-
-class _NativeLRN(nn.LocalResponseNorm):
-    """Exports as ONNX's own operator, for which the peers have kernels."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not torch.onnx.is_in_onnx_export():
-            return super().forward(x)
-        settings = {"size": self.size, "alpha": self.alpha, "beta": self.beta, "bias": self.k}
-        return torch.onnx.ops.symbolic("::LRN", (x,), settings, dtype=x.dtype, shape=x.shape)
-
-
-class Dense(nn.Module):
-    """A timm VGG from uint8 pixels to relu7 or the logits, averaged over positions unless the maps are wanted."""
-
-    def __init__(self, model: Any, logits: bool = False, maps: bool = False) -> None:
-        super().__init__()
-        hidden = model.pre_logits
-        trunk = (_NativeLRN(5, 5 * one.alpha, 0.75, one.k) if hasattr(one, "alpha") else one for one in model.features)
-        self.body = nn.Sequential(*trunk, hidden.fc1, nn.ReLU(), hidden.fc2, nn.ReLU())
-        self.head, self.maps = model.head.fc if logits else nn.Identity(), maps
-        self.register_buffer("mean", 255 * torch.tensor(model.pretrained_cfg["mean"]))
-        self.register_buffer("std", 255 * torch.tensor(model.pretrained_cfg["std"]))
-        self.eval().requires_grad_(False)
-
-    def forward(self, pixels: Tensor, layout: torch.memory_format = torch.channels_last) -> Tensor:
-        x = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2).to(self.body[0].weight.dtype)
-        x = self.body(x if layout == torch.channels_last else x.contiguous())
-        return self.head(x.permute(0, 2, 3, 1) if self.maps else x.mean((2, 3))).float()
 
 
 def _decoded_ahead(prepare: Prepare, items: Sequence[Any]) -> Iterator[np.ndarray]:
@@ -85,21 +55,13 @@ def channels_last(net: Dense, dtype: torch.dtype, compiled: bool = False) -> Pee
     return run
 
 
-@lru_cache(1)
-def _exported(net: Dense) -> Path:
-    path = Path(_SCRATCH.name, f"{uuid4()}.onnx")
-    free = {"pixels": dict.fromkeys((0, 1, 2), torch.export.Dim.DYNAMIC)}
-    torch.onnx.export(net, (torch.zeros(2, 288, 320, 3, dtype=torch.uint8),), path, dynamic_shapes=free, verbose=False)
-    return path
-
-
-def openvino(net: Dense, precision: str, hint: str = "THROUGHPUT") -> Peer:
+def openvino(converted: Converted, bf16: bool, latency: bool = False) -> Peer:
     import openvino as ov
 
-    settings = {"PERFORMANCE_HINT": hint, "INFERENCE_PRECISION_HINT": precision}
-    if hint == "THROUGHPUT":
-        settings["NUM_STREAMS"] = str(torch.get_num_threads())
-    queue = ov.AsyncInferQueue(ov.Core().compile_model(_exported(net), "CPU", settings))
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32"}
+    if not latency:
+        settings |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(torch.get_num_threads())}
+    queue = ov.AsyncInferQueue(ov.Core().compile_model(converted.onnx(), "CPU", settings))
 
     def run(prepare: Prepare, items: Sequence[Any]) -> list[np.ndarray]:
         outputs: dict[int, np.ndarray] = {}
@@ -112,11 +74,83 @@ def openvino(net: Dense, precision: str, hint: str = "THROUGHPUT") -> Peer:
     return run
 
 
-def onnx_runtime(net: Dense) -> Peer:
+def onnx_runtime(converted: Converted) -> Peer:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(_exported(net), providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(converted.onnx(), providers=["CPUExecutionProvider"])
     return lambda prepare, items: [session.run(None, {"pixels": batch})[0] for batch in _decoded_ahead(prepare, items)]
+
+
+def _streams_and_threads(latency: bool) -> tuple[int, int]:
+    return (1, torch.get_num_threads()) if latency else (torch.get_num_threads(), 1)
+
+
+def _in_streams(streams: Sequence[Callable[[np.ndarray], np.ndarray]], single_views: bool = False) -> Peer:
+    """Hands each batch, or each view, to whichever stream is idle. The streams must release the interpreter's lock."""
+    pool, idle = ThreadPoolExecutor(len(streams)), SimpleQueue()
+    for stream in streams:
+        idle.put(stream)
+
+    def forward(pixels: np.ndarray) -> np.ndarray:
+        stream = idle.get()
+        try:
+            return stream(np.ascontiguousarray(pixels))
+        finally:
+            idle.put(stream)
+
+    def run(prepare: Prepare, items: Sequence[Any]) -> list[np.ndarray]:
+        batches = _decoded_ahead(prepare, items)
+        started = [pool.map(forward, batch[:, None] if single_views else [batch]) for batch in batches]
+        return [np.concatenate(list(outputs)) for outputs in started]
+
+    return run
+
+
+def mnn(converted: Converted, latency: bool = False) -> Peer:
+    """Always in fp32 with AVX2: the x86 wheel has no wider or 16-bit kernels, and its precision modes change nothing.
+
+    Sessions release the interpreter's lock, which Modules do not. Resizing one takes under a millisecond.
+    """
+    import MNN
+
+    def forward(interpreter: Any, session: Any, batch: np.ndarray) -> np.ndarray:
+        pixels = interpreter.getSessionInput(session)
+        interpreter.resizeTensor(pixels, batch.shape)
+        interpreter.resizeSession(session)
+        pixels.copyFrom(MNN.Tensor(batch.shape, MNN.Halide_Type_Uint8, batch, MNN.Tensor_DimensionType_Caffe))
+        interpreter.runSession(session)
+        return interpreter.getSessionOutput(session).getNumpyData().copy()
+
+    streams, threads = _streams_and_threads(latency)
+    interpreters = [MNN.Interpreter(str(converted.mnn())) for _ in range(streams)]
+    settings = {"backend": "CPU", "numThread": threads}
+    return _in_streams([partial(forward, one, one.createSession(settings)) for one in interpreters])
+
+
+def ncnn(converted: Converted, bf16: bool, latency: bool = False) -> Peer:
+    """The streams share one net's weights. A batch would be no quicker than its views one by one."""
+    import ncnn
+
+    net, (streams, threads) = ncnn.Net(), _streams_and_threads(latency)
+    net.opt.num_threads, net.opt.use_bf16_storage = threads, bf16
+    net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = False
+    net.opt.use_winograd63_convolution = False  # F(4×4) is as quick or a little quicker
+    layers, weights = converted.ncnn()
+    if net.load_param(str(layers)) or net.load_model(str(weights)):
+        raise RuntimeError(f"ncnn could not load {layers}")
+    mean, scale, [last] = converted.net.mean.tolist(), (1 / converted.net.std).tolist(), net.output_names()
+
+    def forward(blobs: Any, workspace: Any, view: np.ndarray) -> np.ndarray:
+        x = ncnn.Mat.from_pixels(view[0], ncnn.Mat.PixelType.PIXEL_RGB, view.shape[2], view.shape[1])
+        x.substract_mean_normalize(mean, scale)
+        with net.create_extractor() as extractor:
+            extractor.set_blob_allocator(blobs)
+            extractor.set_workspace_allocator(workspace)
+            extractor.input("0", x)
+            return np.array(extractor.extract(last)[1])[None]
+
+    pools = [(ncnn.UnlockedPoolAllocator(), ncnn.PoolAllocator()) for _ in range(streams)]
+    return _in_streams([partial(forward, *pair) for pair in pools], single_views=True)
 
 
 class _Prepared(torch.utils.data.Dataset):

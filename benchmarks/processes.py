@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.race import OURS, PLAIN
+from benchmarks.race import OURS, PLAIN, is_peer
 from benchmarks.races import Bench
+from benchmarks.released import Released
 from vggzoo.models.load import load_model
 from vggzoo.models.registry import DEFAULT_MODEL
 from vggzoo.weights.folder import save_folder
@@ -39,24 +40,29 @@ def megabytes(command: Sequence[object], environment: dict[str, str]) -> float:
 @dataclass(frozen=True)
 class Duel:
     title: str
-    target: float
     commands: dict[str, Sequence[object]]
     memory: bool = False
     out: Path | None = None
+    released: Released | None = None
+    """Runs our command too."""
 
     def run(self, rounds: int) -> dict[str, object]:
+        commands = self.commands | ({self.released.name: self.commands[OURS]} if self.released else {})
+
         def measure(name: str, warm: bool = True) -> float:
             if self.out:
                 shutil.rmtree(self.out, ignore_errors=True)
-            # Once it has its weights, the peer pays neither for our start-up file nor for asking the Hub.
-            theirs = {"VGGZOO_NO_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"} if warm and name != OURS else {}
-            return (megabytes if self.memory else milliseconds)(self.commands[name], os.environ | theirs)
+            if is_peer(name):  # once it has its weights, it pays neither for our start-up file nor for asking the Hub
+                changes = {"VGGZOO_NO_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"} if warm else {}
+            else:
+                changes = {} if name == OURS else self.released.environment
+            return (megabytes if self.memory else milliseconds)(commands[name], os.environ | changes)
 
-        for name in self.commands:
+        for name in commands:
             measure(name, warm=False)
-        measured = [{name: measure(name) for name in self.commands} for _ in range(1 if self.memory else rounds)]
-        medians = {name: statistics.median(one[name] for one in measured) for name in self.commands}
-        return {"title": self.title, "target": self.target, "unit": "MB" if self.memory else "ms", "medians": medians}
+        measured = [{name: measure(name) for name in commands} for _ in range(1 if self.memory else rounds)]
+        medians = {name: statistics.median(one[name] for one in measured) for name in commands}
+        return {"title": self.title, "unit": "MB" if self.memory else "ms", "medians": medians}
 
 
 def predict(bench: Bench, own_model: bool = False) -> Duel:
@@ -67,11 +73,12 @@ def predict(bench: Bench, own_model: bool = False) -> Duel:
         save_folder(load_model(DEFAULT_MODEL), folder, origin="D", licence="bsd-3-clause")
         ours += ["--model", folder]
     title = "`predict`, one photo" + ", a model's folder" * own_model + ", whole process"
-    return Duel(title, 2, {PLAIN: [*SCRIPT, "predict", 256, photo], OURS: ours})
+    commands = {PLAIN: [*SCRIPT, "predict", 256, photo], OURS: ours}
+    return Duel(title, commands, released=None if own_model else bench.released)
 
 
 def show_help(bench: Bench) -> Duel:
-    return Duel("`--help`", 10, {"`import timm`": [sys.executable, "-c", "import timm"], OURS: [*VGGZOO, "--help"]})
+    return Duel("`--help`", {"`import timm`": [sys.executable, "-c", "import timm"], OURS: [*VGGZOO, "--help"]})
 
 
 def extract(bench: Bench, short_side: int, count: int, memory: bool = False) -> Duel:
@@ -79,6 +86,5 @@ def extract(bench: Bench, short_side: int, count: int, memory: bool = False) -> 
     files = [shutil.copy(photo, folder) for photo in bench.some(count)]
     ours = [*VGGZOO, "extract", folder, "--scales", short_side, "--out", out, "--device", "cpu"]
     commands = {PLAIN: [*SCRIPT, "extract", short_side, *files], OURS: ours}
-    if memory:
-        return Duel(f"peak memory of `extract`, Q={short_side}", 1, commands, memory=True, out=out)
-    return Duel(f"`extract`, {count} photos, whole process", 2, commands, out=out)
+    title = f"peak memory of `extract`, Q={short_side}" if memory else f"`extract`, {count} photos, whole process"
+    return Duel(title, commands, memory, out, bench.released)

@@ -1,7 +1,8 @@
 """The rows that are timed inside one process, with every model loaded and every shape seen once before."""
 
+import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from PIL import Image
 
 import vggzoo
 from benchmarks import peers
+from benchmarks.conversions import Converted, Dense
+from benchmarks.instruction_sets import NATIVE, InstructionSet
 from benchmarks.race import OURS, PLAIN, Race, unit
+from benchmarks.released import Released, ReleasedExtractor
 from vggzoo.errors import WeightsError
 from vggzoo.evaluation.fusion import Fusion
 from vggzoo.localisation.localiser import Localiser
@@ -22,13 +26,14 @@ from vggzoo.models.outputs import output_names
 from vggzoo.weights.folder import LocaliserFile, save_folder
 
 _TIMM_NAMES = {"A": "vgg11", "D": "vgg16", "E": "vgg19"}
-BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+BF16 = "avx512bf16" in NATIVE
 
 
 @dataclass(frozen=True, eq=False)
 class Bench:
     photos: Sequence[Path]
     scratch: Path
+    released: Released | None = None
 
     def some(self, count: int) -> list[Path]:
         """Spread over the folder, and repeated if it has too few."""
@@ -43,6 +48,7 @@ def net(bench: Bench, letter: str) -> tuple[str, Any, str]:
     difference to the peers.
     """
     name, remark = f"vgg_{letter.lower().replace('-', '_')}_repro", ""
+    torch.manual_seed(0)  # so that random weights match the files that another process converted
     theirs = timm.create_model(_TIMM_NAMES.get(letter, name)).eval()
     try:
         theirs.load_state_dict(load_model(name).state_dict())
@@ -56,18 +62,40 @@ def net(bench: Bench, letter: str) -> tuple[str, Any, str]:
     return name, theirs, remark
 
 
-@lru_cache(1)  # each holds gigabytes
-def cpu_peers(model: Any, fp32: bool = False, everyone: bool = False, **output: bool) -> dict[str, peers.Peer]:
-    """The plain script and OpenVINO. The rows with `everyone` show that no other peer is clearly faster."""
-    dense = peers.Dense(model, **output)
-    dtype = torch.bfloat16 if BF16 and not fp32 else torch.float32
-    found = {PLAIN: peers.plain(dense), "OpenVINO": peers.openvino(dense, "f32" if dtype == torch.float32 else "bf16")}
+def _converted(bench: Bench, letter: str, logits: bool) -> Converted:
+    """Only the files of the last net are kept, since each net's take gigabytes."""
+    folder = bench.scratch / "converted" / letter
+    if not folder.exists():
+        shutil.rmtree(folder.parent, ignore_errors=True)
+    return Converted(Dense(net(bench, letter)[1], logits), folder / ("logits" if logits else "relu7"))
+
+
+def cpu_peers(
+    bench: Bench,
+    letter: str,
+    *,
+    logits: bool = False,
+    fp32: bool = False,
+    latency: bool = False,
+    everyone: bool = False,
+    held_to: InstructionSet | None = None,
+) -> dict[str, peers.Peer]:
+    """The plain script, OpenVINO, MNN and ncnn. The rows with `everyone` show that no other peer is faster."""
+    converted, bf16 = _converted(bench, letter, logits), BF16 and not fp32 and not held_to
+    found = {
+        PLAIN: peers.plain(converted.net),
+        "OpenVINO": peers.openvino(converted, bf16, latency),
+        "MNN": peers.mnn(converted, latency),
+    }
+    # Nothing keeps ncnn from AVX-512. In fp32 it has no use for the later additions to that.
+    if not held_to or held_to.wide or "avx512f" not in NATIVE:
+        found["ncnn"] = peers.ncnn(converted, bf16, latency)
     if everyone:
-        found["torch, channels-last"] = peers.channels_last(dense, dtype)
-        if fp32:
-            found["ONNX Runtime"] = peers.onnx_runtime(dense)
-        else:
-            found["torch.compile"] = peers.channels_last(dense, dtype, compiled=True)
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        found["ONNX Runtime"] = peers.onnx_runtime(converted)
+        found["torch, channels-last"] = peers.channels_last(converted.net, dtype)
+        if not fp32:
+            found["torch.compile"] = peers.channels_last(converted.net, dtype, compiled=True)
     return found
 
 
@@ -98,10 +126,22 @@ def _probabilities(peer: peers.Peer, prepare: peers.Prepare, files: Sequence[Pat
 
 
 def descriptors(
-    bench: Bench, letter: str, scales: tuple[int, ...], count: int, fp32: bool = False, everyone: bool = False
+    bench: Bench,
+    letter: str,
+    scales: tuple[int, ...],
+    count: int,
+    *,
+    fp32: bool = False,
+    everyone: bool = False,
+    released: bool = False,
+    held_to: InstructionSet | None = None,
 ) -> Race:
+    """`held_to` is for a process that started with that set's environment."""
     title = f"descriptors, {letter}, Q={','.join(map(str, scales))}" + ", fp32" * fp32
-    return _descriptor_race(bench, title, 1.5 if fp32 else 2, letter, scales, bench.some(count), fp32, everyone)
+    title += f", {held_to.title}" if held_to else ""
+    others = cpu_peers(bench, letter, fp32=fp32, everyone=everyone, held_to=held_to)
+    race = _descriptor_race(bench, title, letter, scales, bench.some(count), others, fp32, released)
+    return replace(race, time_plain=everyone)
 
 
 def large_photos(bench: Bench, count: int) -> Race:
@@ -113,38 +153,39 @@ def large_photos(bench: Bench, count: int) -> Race:
         for place in range(64):
             mosaic.paste(Image.open(next(parts)).resize((504, 378)), (place % 8 * 504, place // 8 * 378))
         mosaic.save(file, quality=90)
-    return _descriptor_race(bench, "descriptors, D, 12-megapixel photos", 3, "D", (256,), files)
+    return _descriptor_race(bench, "descriptors, D, 12-megapixel photos", "D", (256,), files, cpu_peers(bench, "D"))
 
 
 def _descriptor_race(
     bench: Bench,
     title: str,
-    target: float,
     letter: str,
     scales: tuple[int, ...],
     files: list[Path],
+    others: dict[str, peers.Peer],
     fp32: bool = False,
-    everyone: bool = False,
+    released: bool = False,
 ) -> Race:
-    name, model, remark = net(bench, letter)
-    others, prepare = cpu_peers(model, fp32, everyone), partial(with_flips, scales)
+    (name, _, remark), prepare = net(bench, letter), partial(with_flips, scales)
     contenders = {peer: partial(_descriptors, run, prepare, files) for peer, run in others.items()}
-    ours = vggzoo.Extractor(name, scales=scales, device="cpu", precision="fp32" if fp32 else "auto")
-    return Race(title + remark, target, contenders | {OURS: partial(ours.transform, files)}, time_plain=everyone)
+    options = {"scales": scales, "device": "cpu", "precision": "fp32" if fp32 else "auto"}
+    if released and bench.released:
+        contenders[bench.released.name] = partial(ReleasedExtractor(bench.released, name, **options).transform, files)
+    return Race(title + remark, contenders | {OURS: partial(vggzoo.Extractor(name, **options).transform, files)})
 
 
 def evaluation(bench: Bench, views: str, count: int) -> Race:
-    (name, model, remark), files = net(bench, "D"), bench.some(count)
+    (name, _, remark), files = net(bench, "D"), bench.some(count)
     prepare = partial(with_flips, [256]) if views == "dense" else fifty_crops
-    others = cpu_peers(model, logits=True)
+    others = cpu_peers(bench, "D", logits=True)
     contenders = {peer: partial(_probabilities, run, prepare, files) for peer, run in others.items()}
     ours = Fusion([name], views, device="cpu")
-    return Race(f"{views} evaluation, D, Q=256{remark}", 2, contenders | {OURS: lambda: np.stack(list(ours(files)))})
+    return Race(f"{views} evaluation, D, Q=256{remark}", contenders | {OURS: lambda: np.stack(list(ours(files)))})
 
 
 def localisation(bench: Bench, count: int) -> Race:
     """D stands in for both of a run's nets. The peers only run them; our time includes merging the boxes."""
-    (name, model, remark), files, run = net(bench, "D"), bench.some(count), bench.scratch / "localiser"
+    (name, _, remark), files, run = net(bench, "D"), bench.some(count), bench.scratch / "localiser"
     classes, about = [str(index) for index in range(1000)], {"origin": "D", "licence": "bsd-3-clause"}
     save_folder(load_model(name), run / "classifier", class_names=classes, **about)
     save_folder(load_model(name, num_classes=4), run, class_names=output_names(classes, per_class=False), **about)
@@ -155,63 +196,34 @@ def localisation(bench: Bench, count: int) -> Race:
         [both] = with_flips([256], file)
         return [both, both[:1]]
 
-    others = cpu_peers(model, logits=True)
+    others = cpu_peers(bench, "D", logits=True)
     contenders = {peer: partial(one, three_passes, files) for peer, one in others.items() if peer != PLAIN}
-    return Race(f"dense localisation, D, Q=256{remark}", 2, contenders | {OURS: lambda: list(ours(files))})
+    return Race(f"dense localisation, D, Q=256{remark}", contenders | {OURS: lambda: list(ours(files))})
 
 
 def accelerated(bench: Bench, batch: int, count: int) -> Race:
     _, model, remark = net(bench, "D")
     crops = np.stack([with_flips([256], file)[0][0, :224, :224] for file in bench.some(count)])
     batches = list(crops.reshape(-1, batch, *crops.shape[1:]))
-    dense, fast = peers.Dense(model, logits=True), vggzoo.accelerate(model, device="cpu")
+    dense, fast = Dense(model, logits=True), vggzoo.accelerate(model, device="cpu")
     inputs = [((torch.from_numpy(one) - dense.mean) / dense.std).permute(0, 3, 1, 2).contiguous() for one in batches]
-    others = dict(cpu_peers(model, logits=True))
-    if batch == 1:  # each call has to end before the next begins
-        others["OpenVINO"] = peers.openvino(dense, "bf16" if BF16 else "f32", hint="LATENCY")
+    others = cpu_peers(bench, "D", logits=True, latency=batch == 1)  # each call has to end before the next begins
 
     def theirs(peer: peers.Peer) -> np.ndarray:
-        parts = min(batch, torch.get_num_threads())  # one for each of OpenVINO's streams
+        parts = min(batch, torch.get_num_threads())  # one for each of a peer's streams
         return np.concatenate([part for one in batches for part in peer(partial(np.array_split, one), [parts])])
 
     contenders = {peer: partial(theirs, run) for peer, run in others.items()}
     contenders[OURS] = lambda: torch.cat([fast(x) for x in inputs]).numpy()
-    return Race(f"`accelerate`, D, batch {batch}{remark}", 2 if batch > 1 else 1, contenders)
-
-
-def limit(bench: Bench, count: int) -> Race:
-    """Beside one large matrix product with as many operations as Winograd needs for the convolutions alone."""
-    (name, model, _), files = net(bench, "D"), bench.some(count)
-    operations, pixels = 0.0, sum(with_flips([256], file)[0].size // 3 for file in files)
-    for layer in model.features:
-        pixels /= 4 if isinstance(layer, torch.nn.MaxPool2d) else 1
-        operations += 2 * layer.weight.numel() * pixels / 4 if isinstance(layer, torch.nn.Conv2d) else 0
-    square = torch.randn(2048, 2048).to(torch.bfloat16 if BF16 else torch.float32)
-    products = range(round(operations / (2 * len(square) ** 3)))
-    ours = partial(vggzoo.Extractor(name, device="cpu").transform, files)
-    return Race(
-        "the limit: descriptors, D, Q=256",
-        0,
-        {"`torch.mm`": lambda: [len(square @ square) for _ in products], OURS: ours},
-    )
-
-
-def older_processor(bench: Bench, count: int) -> Race:
-    """For a process in which AVX-512 and bf16 are switched off. ONNX Runtime has no such switch."""
-    (name, model, remark), files = net(bench, "D"), bench.some(count)
-    dense, prepare = peers.Dense(model), partial(with_flips, [256])
-    others = cpu_peers(model, fp32=True) | {"torch, channels-last": peers.channels_last(dense, torch.float32)}
-    contenders = {peer: partial(_descriptors, run, prepare, files) for peer, run in others.items()}
-    ours = partial(vggzoo.Extractor(name, device="cpu").transform, files)
-    return Race(f"descriptors, D, Q=256, AVX2 only{remark}", 1, contenders | {OURS: ours})
+    return Race(f"`accelerate`, D, batch {batch}{remark}", contenders)
 
 
 def gpu_descriptors(bench: Bench, scales: tuple[int, ...], count: int) -> Race:
     (name, model, remark), files = net(bench, "D"), bench.some(count)
-    dense, prepare = peers.Dense(model), partial(with_flips, scales)
+    dense, prepare = Dense(model), partial(with_flips, scales)
     contenders = {
         PLAIN: partial(_descriptors, peers.data_loader(dense, autocast=False), prepare, files),
         "timm, DataLoader and autocast": partial(_descriptors, peers.data_loader(dense), prepare, files),
         OURS: partial(vggzoo.Extractor(name, scales=scales, device="cuda").transform, files),
     }
-    return Race(f"GPU: descriptors, D, Q={','.join(map(str, scales))}{remark}", 2, contenders)
+    return Race(f"GPU: descriptors, D, Q={','.join(map(str, scales))}{remark}", contenders)

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.race import OURS
+from benchmarks.instruction_sets import INSTRUCTION_SETS
+from benchmarks.race import OURS, is_peer
 
 RESULTS = Path(__file__).with_name("results")
 
 # The speed table's rows, in the order in which users ask about them. One that is not named here comes last.
 _ORDER = (
-    *("d-256", "d-three", "large-photos", "fp32", "avx2"),
+    *("d-256", "d-three", "large-photos", "fp32", *INSTRUCTION_SETS),
     *("predict", "predict-own", "extract", "help"),
     *("dense", "multi-crop", "localisation"),
     *("accelerate-1", "accelerate-32"),
     *("a-256", "a-three", "lrn", "5x5", "c-256", "e-256", "e-three"),
-    *("memory-256", "memory-768", "limit"),
+    *("memory-256", "memory-768"),
     "gpu-256",
 )
 
@@ -29,31 +30,49 @@ def _amount(value: float, unit: str) -> str:
     return f"{value:,.0f} {unit}" if value >= 10 else f"{value:.2f} {unit}"
 
 
+def _in_order(results: dict[str, Any]) -> list[dict[str, Any]]:
+    return [results[name] for name in dict.fromkeys([*_ORDER, *results]) if name in results]
+
+
 def speed_table(results: dict[str, Any]) -> str:
     def row(result: dict[str, Any]) -> list[str]:
         medians, unit = result["medians"], result["unit"]
-        peer = min((name for name in medians if name != OURS), key=medians.get)
+        peer = min(filter(is_peer, medians), key=medians.get)
         ratio = medians[peer] / medians[OURS]
         cosine = f"{result['cosines'][OURS]:.6f}" if result.get("cosines") else ""
         theirs = f"{_amount(medians[peer], unit)} ({peer})"
         return [result["title"], _amount(medians[OURS], unit), theirs, f"**{ratio:.2f}×**", cosine]
 
-    rows = [row(results[name]) for name in dict.fromkeys([*_ORDER, *results]) if name in results]
+    rows = [row(result) for result in _in_order(results)]
     if not any(result["machine"]["gpu"] for result in results.values()):
         rows.append(["GPU: descriptors, D, Q=256", "unmeasured: add `--device cuda`", "", "", ""])
     return markdown(["work", OURS, "best peer", "ratio", "worst cosine"], rows)
 
 
 def peers_table(results: dict[str, Any]) -> str:
-    """Every contender, in the rows that have them all."""
+    """Every peer, in the rows about D at Q=256."""
     rows = [
         [result["title"], name, _amount(time, "ms"), f"{time / result['medians'][OURS]:.2f}×", f"{cosine:.6f}"]
-        for result in results.values()
-        if len(result["medians"]) > 2
+        for result in (results[row] for row in ("d-256", "fp32", *INSTRUCTION_SETS) if row in results)
         for name, time in result["medians"].items()
+        if is_peer(name) or name == OURS
         for cosine in [result["cosines"][name]]
     ]
     return markdown(["work", "contender", "a picture", "against ours", "worst cosine"], rows)
+
+
+def released_tables(results: dict[str, Any]) -> list[str]:
+    """One for each earlier vggzoo that ran."""
+    rows: dict[str, list[list[str]]] = {}
+    for result in _in_order(results):
+        medians, unit = result["medians"], result["unit"]
+        for name in medians:
+            if not is_peer(name) and name != OURS:
+                amounts = _amount(medians[name], unit), _amount(medians[OURS], unit)
+                rows.setdefault(name, []).append(
+                    [result["title"], *amounts, f"**{medians[name] / medians[OURS]:.2f}×**"]
+                )
+    return [markdown(["work", name, OURS, "ratio"], found) for name, found in rows.items()]
 
 
 def scores_table(runs: Iterable[dict[str, Any]]) -> str:
@@ -73,7 +92,10 @@ def tables() -> dict[str, list[str]]:
     """By page."""
     speed = json.loads((RESULTS / "speed.json").read_text())
     runs = [json.loads(file.read_text()) for file in sorted(RESULTS.glob("extract-*.json"))]
-    return {"speed.md": [speed_table(speed), peers_table(speed)], "descriptors.md": [scores_table(runs)]}
+    return {
+        "speed.md": [speed_table(speed), peers_table(speed), *released_tables(speed)],
+        "descriptors.md": [scores_table(runs)],
+    }
 
 
 if __name__ == "__main__":
