@@ -165,11 +165,11 @@ def test_features_that_numba_is_told_to_leave_are_not_used():
     script = """
 from llvmlite import binding
 host = binding.get_host_cpu_features
-def with_bf16():
+def with_vnni():
     features = host()
-    features.update(avx512f=True, avx512bf16=True)
+    features.update(avx2=True, avx512bw=True, avx512vnni=True)
     return features
-binding.get_host_cpu_features = with_bf16
+binding.get_host_cpu_features = with_vnni
 from vggzoo.engine.cpu.isa import PORTABLE, this_processor
 print(this_processor() != PORTABLE, "bf16" in this_processor().formats)
 """

@@ -1,8 +1,7 @@
 import pickle
 from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import replace
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import pytest
 import timm
@@ -12,7 +11,6 @@ from torch import nn
 from torchvision.models.vgg import VGG, make_layers
 
 import vggzoo
-from vggzoo.engine.cpu.isa import PORTABLE
 from vggzoo.errors import DataError, SettingError
 
 
@@ -21,7 +19,7 @@ def device(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no cuda device")
     if request.param == "torch":
-        monkeypatch.setattr("vggzoo.engine.build.this_processor", lambda: replace(PORTABLE, formats={}))
+        monkeypatch.setattr("vggzoo.engine.build.this_processor", lambda: SimpleNamespace(formats={}))
     return "cuda" if request.param == "cuda" else "cpu"
 
 

@@ -1,10 +1,10 @@
 import os
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ from tests import plain
 from vggzoo.data.images import UnreadableImage, read_image
 from vggzoo.engine.build import backend_for, build_engine
 from vggzoo.engine.cpu import winograd
-from vggzoo.engine.cpu.isa import PORTABLE
+from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.engine import in_processes, in_threads
 from vggzoo.engine.lower import plan_for
 from vggzoo.errors import SettingError
@@ -33,7 +33,7 @@ def engine_for(request, monkeypatch):
     if not getattr(torch, device).is_available():
         pytest.skip(f"no {device} device")
     if request.param == "strips":
-        monkeypatch.setattr("vggzoo.engine.build.this_processor", lambda: replace(PORTABLE, formats={}))
+        monkeypatch.setattr("vggzoo.engine.build.this_processor", lambda: SimpleNamespace(formats={}))
     return lambda model, layer, precision="fp32": build_engine(model, layer, device, precision)
 
 
@@ -128,6 +128,34 @@ def test_bf16_stays_close_and_ignores_its_batch(engine_for, net):
         assert plain.cosine(together, outputs(engine, [picture], flip=False)) > 0.9999
 
 
+@pytest.mark.parametrize("net", [spec.name for spec in ZOO])
+def test_the_default_on_a_cpu_is_close_and_exactly_the_same_in_any_batch(monkeypatch, net):
+    model = seeded(net)
+    engine = build_engine(model, "relu7", "cpu")
+    assert engine.precision == ("int16" if this_processor().int16 else "fp32")
+    alone = [outputs(engine, [picture], flip=False, pooled=False)[0] for picture in PICTURES]
+    for picture, maps in zip(PICTURES, alone, strict=True):
+        assert plain.cosine(maps, plain.relu7(model, picture)) > 0.99999
+    for threads in (1, 3):
+        monkeypatch.setattr("vggzoo.engine.cpu.backend.thread_count", lambda threads=threads: threads)
+        np.testing.assert_equal(outputs(engine, PICTURES[::-1], flip=False, pooled=False), alone[::-1])
+
+
+@pytest.mark.parametrize("layer", ["relu2_2", "relu5_3", "relu7"])
+def test_channels_of_very_different_sizes_cost_no_accuracy(layer):
+    """Batch norm leaves them so, and so does the normalised VGG of style transfer. Here the net's function stays."""
+    model, random = seeded("vgg_narrow_d"), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for first, second in pairwise(one for one in model.modules() if isinstance(one, torch.nn.Conv2d)):
+            gains = (2 * torch.randn(len(first.bias), generator=random)).exp()
+            first.weight *= gains[:, None, None, None]
+            first.bias *= gains
+            second.weight /= gains[:, None, None]
+    exact, default = (build_engine(model, layer, "cpu", precision) for precision in ("fp32", "auto"))
+    [expected], [actual] = (outputs(one, PICTURES[1:2], flip=False, pooled=False) for one in (exact, default))
+    assert plain.cosine(actual, expected) > 0.99999
+
+
 def test_results_keep_their_order_around_unreadable_items(engine_for):
     engine = engine_for(seeded("vgg_narrow_a"), "pool5")
     views = {index: [plain.noise(64, 64 + index, seed) for seed in range(index % 3)] for index in range(150)}
@@ -210,20 +238,3 @@ def test_leaving_early_leaves_no_thread_and_reads_little():
     results.close()
     assert len(taken) < 10**4
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("vggzoo")]
-
-
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="compiles for an older x86")
-def test_a_processor_without_avx512_gets_fp32_and_the_same_maps():
-    script = """
-from narrow_nets import seeded
-from tests import plain
-from vggzoo.engine.build import build_engine
-model, picture = seeded("vgg_narrow_c"), plain.noise(229, 301)
-engine = build_engine(model, "relu7", "cpu")
-[[maps]] = engine.run([picture], lambda view: [view], flip=False, pooled=False)
-print(engine.precision, plain.cosine(maps, plain.relu7(model, picture)))
-"""
-    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-    precision, cosine = subprocess.check_output([sys.executable, "-c", script], env=os.environ | haswell).split()
-    assert precision == b"fp32"
-    assert float(cosine) > 0.999999

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -24,11 +24,13 @@ def test_real_descriptors_match_the_plain_net_at_each_precision(net_d, real_data
     odd = ["Portrait_6.jpg", "RGBA_16__29x100.png", "capitol.tif", "basi3p02.png", "arrow.heic"]
     files = [real_data / "odd-images/files" / name for name in odd]
     files += sorted(real_data.glob("voc2007/VOC2007/JPEGImages/*"))[:3]
-    checkerboard = (np.indices((257, 259)).sum(axis=0) % 2 * 255).astype(np.uint8)
-    sources = [*files, checkerboard, np.zeros((256, 256), np.uint8)]
+    boards = [((np.indices((256, 259)) // side).sum(axis=0) % 2 * 255).astype(np.uint8) for side in (1, 2, 4, 8)]
+    page = Image.new("L", (300, 256), "white")
+    ImageDraw.Draw(page).text((4, 4), "Very deep convolutional networks for large-scale image recognition\n" * 16)
+    sources = [*files, np.asarray(read_image(files[-1])) // 16, page, *boards, np.zeros((256, 256), np.uint8)]
     expected = np.array([plain.descriptor(net_d, read_image(source)) for source in sources])
-    for precision, bound in [("auto", 0.999), ("fp32", 0.99999)]:
-        rows = Extractor(precision=precision).transform(sources)
+    for precision, bound in [("auto", 0.9999), ("fp32", 0.99999)]:
+        rows = Extractor(device="cpu", precision=precision).transform(sources)
         assert (rows.dtype, rows.shape) == (np.float32, (len(sources), 4096))
         assert (rows * expected).sum(axis=1).min() >= bound
 

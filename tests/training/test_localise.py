@@ -99,7 +99,7 @@ def test_the_samples_are_all_boxes_or_each_classs_largest_and_one_class_is_enoug
 @pytest.mark.parametrize("net", ["vgg_narrow_a_lrn", "vgg_narrow_d_bn"])
 def test_a_frozen_trunk_equals_the_plain_one(net):
     model, x = seeded(net), torch.randn(3, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(frozen_trunk(model, torch.float32)(x), model.features(x), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(frozen_trunk(model, "fp32")(x), model.features(x), atol=1e-3, rtol=1e-3)
 
 
 def test_pretrained_rows_of_fc8_are_kept_for_synsets(tmp_path):

@@ -67,7 +67,7 @@ def backend_for(plan: Plan, device: torch.device, precision: str) -> tuple[Backe
     """The backend, and the precision that it computes in."""
     dtype, isa = choose_dtype(precision, device), this_processor()
     if device.type == "cpu" and (numbers := isa.formats.get(precision)):
-        return pack(plan, isa, numbers), numbers.name
+        return pack(plan, numbers), numbers.name
     return TorchBackend(plan, device, dtype), "bf16" if dtype == torch.bfloat16 else "fp32"
 
 

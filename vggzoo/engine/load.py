@@ -72,10 +72,10 @@ def _without_fc8(whole: Engine) -> Engine:
     backend: Any = whole.backend
     if isinstance(backend, CpuBackend):
         kernels = backend.kernels[:-1]
-        backend = replace(backend, kernels=kernels, widths=backend.widths[:-1], outputs=[len(kernels) - 1])
+        backend = replace(backend, kernels=kernels, units=backend.units[:-1], outputs=[len(kernels) - 1])
     else:
         backend = backend.relu7
-    return replace(whole, backend=backend, layer="relu7", channels=backend.widths[-1])
+    return replace(whole, backend=backend, layer="relu7", channels=len(backend.units[-1]))
 
 
 def _entry(source: ModelSource, layer: str, precision: str) -> Path | None:

@@ -27,9 +27,9 @@ def net_input(pixels: Tensor, flips: Tensor, offsets: Tensor, scale: Tensor, dty
     return ((pixels + offsets[:, None, None]) * scale).to(dtype).permute(0, 3, 1, 2)
 
 
-def frozen_trunk(model: Any, dtype: torch.dtype) -> Trunk:
+def frozen_trunk(model: Any, precision: str) -> Trunk:
     """Convolutions that learn nothing need no gradients, so on a CPU they can run on the engine's quicker kernels."""
-    maps, _ = on_tensors(trunk_steps(model), torch.device("cpu"), "bf16" if dtype == torch.bfloat16 else "fp32")
+    maps, _ = on_tensors(trunk_steps(model), torch.device("cpu"), precision)
     return lambda x: maps(x).to(x.dtype)
 
 

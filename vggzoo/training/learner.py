@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from vggzoo.boxes import clipped, decode, is_hit
+from vggzoo.devices import choose_dtype
 from vggzoo.distributed import Ranks
 from vggzoo.models.layers import named_layers
 from vggzoo.paper import CROP
@@ -92,9 +93,9 @@ def mean_scores(objective: Classification | Regression, tallies: Sequence[Sequen
 
 class Learner:
     def __init__(
-        self, model: Any, stage: Stage, pictures: Pictures, device: torch.device, dtype: torch.dtype, ranks: Ranks
+        self, model: Any, stage: Stage, pictures: Pictures, device: torch.device, precision: str, ranks: Ranks
     ) -> None:
-        self._stage, self._dtype, self._ranks = stage, dtype, ranks
+        self._stage, self._dtype, self._ranks = stage, choose_dtype(precision, device), ranks
         self.objective = Classification(stage, pictures) if stage.regress == "none" else Regression(pictures)
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
@@ -102,7 +103,7 @@ class Learner:
         freeze(model, stage.tune)
         model.pre_logits.drop.p = model.head.drop.p = stage.dropout
         self._model = model.to(device, memory_format=torch.channels_last)
-        self._trunk = frozen_trunk(model, dtype) if device.type == "cpu" and stage.tune != "all" else None
+        self._trunk = frozen_trunk(model, precision) if device.type == "cpu" and stage.tune != "all" else None
         self._net: nn.Module = CropNet(model, stage.dropout, frozen=self._trunk)
         if ranks.group:
             self._net = DistributedDataParallel(self._net, gradient_as_bucket_view=True)

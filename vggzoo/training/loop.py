@@ -150,7 +150,7 @@ class Stepper:
         self.length = stage.length(len(session.pictures.train))
         fitting = session.machine.micro_batch or fitting_batch(model, session.device, session.dtype)
         self.sampler = Sampler(stage, session.pictures, colours, session.seed, session.ranks, fitting)
-        self.learner = Learner(model, stage, session.pictures, session.device, session.dtype, session.ranks)
+        self.learner = Learner(model, stage, session.pictures, session.device, session.machine.precision, session.ranks)
         self.objective = self.learner.objective
 
     def step(self, batches: Iterator[Batch]) -> Tensor:

@@ -8,10 +8,8 @@ from itertools import chain, groupby
 import numpy as np
 
 from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.isa import as_float32
-from vggzoo.engine.cpu.ops import Maps, Scratch
-from vggzoo.engine.cpu.sparse import Sparse
-from vggzoo.engine.cpu.winograd import Winograd
+from vggzoo.engine.cpu.ops import Maps
+from vggzoo.engine.cpu.winograd import Winograd, in_bands
 from vggzoo.parallel import ALONE, Team, batches, run_ahead, thread_count, workers
 
 # The deeper the layer, the smaller its maps and the larger its weights, so the more maps should share one reading of
@@ -30,17 +28,17 @@ class CpuBackend:
     gain: np.ndarray
     shift: np.ndarray
     kernels: Sequence[Kernel]
-    widths: Sequence[int]
-    """How many of each kernel's channels are the net's. The rest fill up a panel."""
+    units: Sequence[np.ndarray]
+    """For each kernel, what its channels must be multiplied by to give the net's. Any further ones fill up a panel."""
     outputs: Sequence[int]
     """The kernels whose maps are wanted."""
 
     def run(self, views: Iterable[np.ndarray], flip: bool, pooled: bool) -> Iterator[list[np.ndarray]]:
         items: Iterator[_Item] = ([one] for view in views for one in (view, view[:, ::-1])[: 1 + flip])
-        threads, scratch = thread_count(), Scratch()
+        threads = thread_count()
         with workers(threads) as pool:
             for stage, batch_pixels in self._stages():
-                work = partial(self._run_stage, stage, pooled, scratch)
+                work = partial(self._run_stage, stage, pooled)
                 items = chain.from_iterable(_schedule(work, batches(items, _pixels, batch_pixels), Team(pool, threads)))
             for flips in zip(*[items] * (1 + flip), strict=True):
                 yield list(map(np.stack, zip(*flips, strict=True)))
@@ -52,27 +50,27 @@ class CpuBackend:
         stages = zip(map(range, starts, [*starts[1:], len(self.kernels)]), _BATCH_PIXELS.values(), strict=False)
         return (stage for stage in stages if stage[0])
 
-    def _run_stage(self, stage: range, pooled: bool, scratch: Scratch, batch: list[_Item], team: Team) -> list[_Item]:
+    def _run_stage(self, stage: range, pooled: bool, batch: list[_Item], team: Team) -> list[_Item]:
         given = [item.pop() for item in batch]
         maps = Maps.join(given) if stage.start else self._normalise(given)
-        # A map may lie in scratch memory only if a convolution will use it up. Other kernels may hand it on as it is.
-        last = max((index for index in stage if isinstance(self.kernels[index], Winograd | Sparse)), default=0)
+        block: list[Winograd] = []
         for index in stage:
-            kernel = self.kernels[index]
-            if isinstance(kernel, Winograd) and not kernel.pool and index < last:
-                maps = kernel(maps, team, scratch)
-            else:
-                maps = kernel(maps, team)
+            if isinstance(kernel := self.kernels[index], Winograd):
+                block.append(kernel)
+                goes_on = index + 1 in stage and isinstance(self.kernels[index + 1], Winograd)
+                if goes_on and not (kernel.pool or index in self.outputs):
+                    continue
+            maps, block = in_bands(block, maps, team) if block else kernel(maps, team), []
             if index in self.outputs:
-                for item, one in zip(batch, map(as_float32, maps), strict=True):
-                    # One long sum would lose digits, and the next kernel may overwrite the map.
-                    item.append((one.mean(axis=0).mean(axis=0) if pooled else one)[..., : self.widths[index]].copy())
+                for item, one in zip(batch, maps, strict=True):
+                    output = one.mean(axis=0).mean(axis=0) if pooled else one  # one long sum would lose digits
+                    item.append(output[..., : len(self.units[index])] * self.units[index])
         if stage.stop == len(self.kernels):
             return batch
         return [[*item, one] for item, one in zip(batch, maps, strict=True)]
 
     def _normalise(self, views: Sequence[np.ndarray]) -> Maps:
-        maps = Maps.empty(np.array([view.shape[:2] for view in views]), len(self.gain), np.float32)
+        maps = Maps.empty(np.array([view.shape[:2] for view in views]), len(self.gain))
         for place, view in zip(maps, views, strict=True):
             _scale_and_shift(view, self.gain, self.shift, place)
         return maps

@@ -1,36 +1,41 @@
 """What differs between processors and between precisions. The kernels are written once, over these two.
 
-An instruction set owns the shapes of the tiles whose sums fit its registers. A number format owns how its numbers are
-stored, packed and multiplied.
+A number format owns how its numbers are multiplied, and the shapes of the tiles whose sums fit the registers. An
+instruction set has a format for each `--precision`.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, ClassVar
 
 import numpy as np
 
 from vggzoo.compiling import CPU_FEATURES
-from vggzoo.engine.cpu.simd import LANES, Integer, Vector
+from vggzoo.engine.cpu.simd import LANES, Vector
+
+PANEL = 64
+"""Layers have whole panels of this many channels."""
 
 
+@dataclass(frozen=True)
 class NumberFormat:
-    """fp32, which the others override. Products are summed in fp32 in all of them."""
+    """fp32, which `Int16` overrides. Maps are fp32 in both."""
 
-    name, torch_name = "fp32", "float32"
-    dtype: np.dtype = np.dtype(np.float32)
-    per_lane = 1
-    """How many numbers a four-byte lane holds, and so how many inputs one product takes."""
-    widest_tile = 8
-    """The most points of Winograd's whose rounding errors it can bear."""
-    order = np.arange(LANES)
+    product_tile: tuple[int, int]
+    """The Winograd tiles that share each weight that is loaded, and their output channels."""
+    sparse_tile: tuple[int, int]
+    """The same for the positions of an fc layer."""
+    folded: int = 0
+    """How many vectors in a row of a product's tile take their steps two at a time, as `products.py` explains."""
+
+    name: ClassVar[str] = "fp32"
+    dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    per_lane: ClassVar[int] = 1
+    """How many numbers a four-byte lane holds, and so how many inputs one step of a product takes."""
+    order: ClassVar[np.ndarray] = np.arange(LANES)
     """In which `interleave` leaves the channels."""
-
-    def load(self, address: Integer) -> Vector:
-        return address.load()
-
-    def store(self, address: Integer, vector: Vector) -> None:
-        address.store(vector)
 
     def interleave(self, rows: Sequence[Vector]) -> Sequence[Vector]:
         """From a vector of each of `per_lane` rows to as many in which a lane holds one channel of every row."""
@@ -39,65 +44,69 @@ class NumberFormat:
     def multiply_add(self, total: Vector, left: Vector, right: Vector) -> Vector:
         return total + left * right
 
-    def to_float32(self, array: np.ndarray) -> np.ndarray:
-        return array
+    def scaled(self, total: Vector, *scales: Vector) -> Vector:
+        """A sum of products as float32, given what its factors were divided by when they were rounded."""
+        return total
 
 
-class BFloat16(NumberFormat):
-    name, torch_name = "bf16", "bfloat16"
-    dtype = np.dtype(np.uint16)  # NumPy has no bf16
-    per_lane, widest_tile = 2, 6
+@dataclass(frozen=True)
+class Int16(NumberFormat):
+    """With sums in int32. `rounding.py` says why neither can overflow."""
+
+    vnni: bool = False
+    """Whether one instruction multiplies and adds."""
+
+    name, dtype, per_lane = "int16", np.dtype(np.int16), 2
     order = np.arange(2 * LANES).reshape(-1, 2, 4).swapaxes(0, 1).ravel()  # what x86 does in one instruction
-
-    def load(self, address: Integer) -> Vector:
-        return address.load_bf16()
-
-    def store(self, address: Integer, vector: Vector) -> None:
-        address.store_bf16(vector)
 
     def interleave(self, rows: Sequence[Vector]) -> Sequence[Vector]:
         return rows[0].interleave(rows[1], self.order)
 
     def multiply_add(self, total: Vector, left: Vector, right: Vector) -> Vector:
-        return total.plus_bf16_products(left, right)
+        return total.plus_int16_products(left, right, self.vnni)
 
-    def to_float32(self, array: np.ndarray) -> np.ndarray:
-        return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
-
-
-FP32, BF16 = NumberFormat(), BFloat16()
-_FORMATS = {numbers.dtype: numbers for numbers in (FP32, BF16)}
-
-
-def format_of(array: Any) -> NumberFormat:
-    """Of a NumPy array, or of a kernel's."""
-    return _FORMATS[array.dtype]
-
-
-def as_float32(array: np.ndarray) -> np.ndarray:
-    return format_of(array).to_float32(array)
+    def scaled(self, total: Vector, *scales: Vector) -> Vector:
+        return math.prod(scales, start=total.int32_as_float())
 
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """Channels come in whole vectors of 16 on every processor, and in pairs of vectors for an fc layer in bf16."""
-
     name: str
-    product_tile: tuple[int, int]
-    """The Winograd tiles that share each weight that is loaded, and their output channels: a panel."""
-    sparse_tile: tuple[int, int]
-    """The same for the positions of an fc layer."""
-    formats: dict[str, NumberFormat]
-    """By `--precision`. For any that is missing, torch does the work."""
+    needs: set[str]
+    """Features, as LLVM names them."""
+    fp32: NumberFormat
+    int16: Int16 | None = None
+
+    @property
+    def formats(self) -> dict[str, NumberFormat]:
+        """By `--precision`. For any that is missing, torch does the work."""
+        formats = {"auto": self.int16 or self.fp32, "fp32": self.fp32}
+        # int16 is both quicker and closer than bf16. But only torch can use Intel's matrix unit, if that is asked for.
+        return formats | ({"bf16": self.int16} if self.int16 and "amx-bf16" not in self.needs else {})
 
 
-PORTABLE = InstructionSet("portable", (6, 16), (2, 48), {"auto": FP32, "fp32": FP32})  # AVX2, Arm and the rest
-AVX512 = InstructionSet("avx512", (6, 64), (3, 128), PORTABLE.formats)
-AVX512_BF16 = InstructionSet("avx512-bf16", (6, 64), (3, 128), {"auto": BF16, "bf16": BF16, "fp32": FP32})
-AMX = InstructionSet("amx", (6, 64), (3, 128), {"fp32": FP32})  # only torch can use Intel's matrix unit
+_NARROW, _NARROW_INT16 = NumberFormat((6, 16), (2, 48)), Int16((6, 16), (2, 32))  # 16 registers of 8 lanes
+_WIDE, _WIDE_INT16 = NumberFormat((6, 64), (3, 128)), Int16((6, 64), (3, 128))  # 32 registers of 16
+_WIDE_VNNI, _AVX512_VNNI = replace(_WIDE_INT16, vnni=True), {"avx512bw", "avx512vnni"}
+PORTABLE = InstructionSet("portable", set(), _NARROW)  # Arm, and x86 before AVX2
+INSTRUCTION_SETS = (
+    InstructionSet("zen", {*_AVX512_VNNI, "sse4a"}, _WIDE, replace(_WIDE_VNNI, product_tile=(5, 64), folded=3)),
+    InstructionSet("amx", {*_AVX512_VNNI, "amx-bf16"}, _WIDE, _WIDE_VNNI),
+    InstructionSet("avx512-vnni", _AVX512_VNNI, _WIDE, _WIDE_VNNI),
+    InstructionSet("avx512", {"avx512bw"}, _WIDE, _WIDE_INT16),
+    InstructionSet("avx-vnni", {"avx2", "avxvnni"}, _NARROW, replace(_NARROW_INT16, vnni=True)),
+    InstructionSet("avx2", {"avx2"}, _NARROW, _NARROW_INT16),
+    PORTABLE,
+)
+"""The first that a processor has is taken. Only AMD's have SSE4a."""
 
 
+@cache
 def this_processor() -> InstructionSet:
-    if "avx512f" not in CPU_FEATURES:
-        return PORTABLE
-    return AVX512 if "avx512bf16" not in CPU_FEATURES else AMX if "amx-bf16" in CPU_FEATURES else AVX512_BF16
+    return next(isa for isa in INSTRUCTION_SETS if isa.needs <= CPU_FEATURES)
+
+
+def format_of(array: Any) -> NumberFormat:
+    """Of a NumPy array, or of a kernel's."""
+    isa = this_processor()
+    return isa.int16 if isa.int16 and array.dtype == np.int16 else isa.fp32

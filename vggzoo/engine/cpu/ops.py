@@ -1,43 +1,59 @@
 """Feature maps of different sizes, laid end to end, and the small operations on them: pooling and LRN."""
 
 import math
-import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.isa import as_float32
 from vggzoo.engine.cpu.simd import LINE
 from vggzoo.parallel import Team, shares
 
+_HUGE_PAGE, _MOST_KEPT = 2**21, 2**25
 _WINDOW = 5
 _PIXELS_AT_A_TIME = 32
 
+Kind = tuple[Sequence[int], DTypeLike]
+"""An array's shape and type."""
 
-def allocate(shape: Sequence[int], dtype: DTypeLike, scratch: "Scratch | None" = None) -> np.ndarray:
+
+def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """An empty array that starts on a cache line and has a spare one behind it, for vectors that overshoot."""
-    return np.ndarray(shape, dtype, (scratch or _block)(math.prod(shape) * np.dtype(dtype).itemsize + LINE))
+    return np.ndarray(shape, dtype, _block(_room(shape, dtype), LINE))
 
 
-def _block(size: int) -> np.ndarray:
-    memory = np.empty(size + LINE, np.uint8)
-    return memory[-memory.ctypes.data % LINE :]
-
-
-class Scratch(threading.local):
-    """Two blocks for each thread, handed out in turn. The system takes long to map and clear fresh ones this large."""
+class Scratch:
+    """Memory that is lent again and again. The system takes long to map and clear fresh blocks this large."""
 
     def __init__(self) -> None:
-        self._blocks = [np.empty(0, np.uint8)] * 2
+        self._idle: list[np.ndarray] = []
 
-    def __call__(self, size: int) -> np.ndarray:
-        self._blocks.reverse()
-        if len(self._blocks[0]) < size:
-            self._blocks[0] = _block(size)
-        return self._blocks[0]
+    @contextmanager
+    def lend(self, *kinds: Kind) -> Iterator[list[np.ndarray]]:
+        """An array of each kind, as from `allocate`."""
+        *starts, size = accumulate((_room(*kind) for kind in kinds), initial=0)
+        try:
+            block = self._idle.pop()  # the last to come back is this thread's own, and still in its cache
+        except IndexError:
+            block = np.empty(0, np.uint8)
+        if len(block) < size:
+            block = _block(size, _HUGE_PAGE)
+        yield [np.ndarray(*kind, block, start) for kind, start in zip(kinds, starts, strict=True)]
+        if len(block) <= _MOST_KEPT:
+            self._idle.append(block)
+
+
+def _room(shape: Sequence[int], dtype: DTypeLike) -> int:
+    return (math.prod(shape) * np.dtype(dtype).itemsize // LINE + 2) * LINE
+
+
+def _block(size: int, unit: int) -> np.ndarray:
+    memory = np.empty((size // unit + 2) * unit, np.uint8)
+    return memory[-memory.ctypes.data % unit :]
 
 
 @dataclass(frozen=True)
@@ -48,14 +64,14 @@ class Maps:
     """(maps, 2): each map's height and width."""
 
     @classmethod
-    def empty(cls, sizes: np.ndarray, channels: int, dtype: DTypeLike, scratch: Scratch | None = None) -> "Maps":
+    def empty(cls, sizes: np.ndarray, channels: int) -> "Maps":
         pixels = sum(height * width for height, width in sizes.tolist())
-        return cls(allocate((pixels, channels), dtype, scratch), sizes)
+        return cls(allocate((pixels, channels), np.float32), sizes)
 
     @classmethod
     def join(cls, maps: Sequence[np.ndarray]) -> "Maps":
         """From arrays of shape (height, width, channels)."""
-        joined = cls.empty(np.array([one.shape[:2] for one in maps]), maps[0].shape[2], maps[0].dtype)
+        joined = cls.empty(np.array([one.shape[:2] for one in maps]), maps[0].shape[2])
         for place, one in zip(joined, maps, strict=True):
             place[:] = one
         return joined
@@ -76,13 +92,13 @@ class MaxPooling:
     pool: bool = True
 
     def __call__(self, source: Maps, team: Team) -> Maps:
-        target = Maps.empty((source.sizes + self.ceil) // 2, source.rows.shape[1], np.float32)
+        target = Maps.empty((source.sizes + self.ceil) // 2, source.rows.shape[1])
         team.run(_max_pool, zip(source, target, strict=True))
         return target
 
 
 def _max_pool(source: np.ndarray, target: np.ndarray) -> None:
-    source = as_float32(source)[: 2 * target.shape[0], : 2 * target.shape[1]]
+    source = source[: 2 * target.shape[0], : 2 * target.shape[1]]
     target[:] = source[::2, ::2]
     for others in (source[::2, 1::2], source[1::2, ::2], source[1::2, 1::2]):
         reached = target[: others.shape[0], : others.shape[1]]
@@ -101,7 +117,7 @@ class AdaptivePooling:
         if np.array_equal(sizes, source.sizes):
             return source
         pairs = zip(source, sizes, strict=True)
-        return Maps.join([_along(_along(as_float32(one), 0, height), 1, width) for one, (height, width) in pairs])
+        return Maps.join([_along(_along(one, 0, height), 1, width) for one, (height, width) in pairs])
 
 
 def _along(one: np.ndarray, axis: int, cells: int) -> np.ndarray:
@@ -118,10 +134,10 @@ class LRN:
     alpha: float
 
     def __call__(self, source: Maps, team: Team) -> Maps:
-        """In place, if the source is fp32."""
-        rows, constants = as_float32(source.rows), (np.float32(self.k), np.float32(self.alpha))
+        """In place."""
+        rows, constants = source.rows, (np.float32(self.k), np.float32(self.alpha))
         team.run(_normalise, ((rows[part], *constants) for part in shares(len(rows), team.size)))
-        return Maps(rows, source.sizes)
+        return source
 
 
 @compiled

@@ -1,59 +1,92 @@
 """From a net's steps to the kernels that run them, with the weights laid out as each kernel reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vggzoo.engine.cpu.backend import CpuBackend, Kernel
-from vggzoo.engine.cpu.isa import FP32, InstructionSet, NumberFormat, format_of
+from vggzoo.engine.cpu.isa import PANEL, NumberFormat, this_processor
 from vggzoo.engine.cpu.ops import LRN, AdaptivePooling, Maps, MaxPooling, allocate
-from vggzoo.engine.cpu.simd import LANES
+from vggzoo.engine.cpu.products import filters_shape, pack_filters
+from vggzoo.engine.cpu.rounding import round_weights
 from vggzoo.engine.cpu.sparse import Sparse
-from vggzoo.engine.cpu.winograd import Winograd, filter_transform
+from vggzoo.engine.cpu.transforms import filter_transform
+from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, stride
 from vggzoo.models.vgg import LocalResponseNorm
 from vggzoo.parallel import Team
 
+_SCALE_FREE = Stretch | nn.MaxPool2d | nn.AvgPool2d | nn.ReLU | nn.LeakyReLU | nn.Identity | nn.Dropout | nn.Dropout2d
+"""Steps whose output channels grow as their input channels do."""
+Gains = tuple[Tensor, Tensor]
+"""What a convolution's input channels come multiplied by, and what its output channels are to be."""
 
-def pack(plan: Plan, isa: InstructionSet, numbers: NumberFormat) -> CpuBackend:
+
+def pack(plan: Plan, numbers: NumberFormat) -> CpuBackend:
     kernels: list[Kernel] = []
-    channels, panel, widths, outputs = len(plan.gain), isa.product_tile[1], [], []
+    units, outputs, after = [], [], torch.ones(len(plan.gain))
+    balance = _balance(plan.steps) if numbers.name == "int16" else {}
     for index, step in enumerate(plan.steps):
+        before = after
         if isinstance(step, Convolution):
-            width, step = len(step.bias), step.padded(channels, -(-len(step.bias) // panel) * panel)
-            channels = len(step.bias)
+            own = balance.get(index, torch.ones(len(step.bias)))
+            after = nn.functional.pad(own, (0, -len(own) % PANEL), value=1)
+            step = step.padded(len(before), len(after))
         last, is_kept = kernels[-1] if kernels else None, index - 1 in plan.outputs
         if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d) and not (last.pool or is_kept):
             kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
         else:
-            if isinstance(last, Winograd) and isinstance(step, LocalResponseNorm):
-                kernels[-1] = replace(last, output=FP32.dtype.name)
-            kernels.append(kernel_for(step, isa, numbers, _span(step, plan.steps[:index], numbers)))
-            widths.append(width)
+            kernels.append(kernel_for(step, numbers, _span(step, plan.steps[:index]), (before, after)))
+            units.append(1 / own.numpy())
         outputs += [len(kernels) - 1] * (index in plan.outputs)
-    return CpuBackend(plan.gain, plan.shift, kernels, widths, outputs)
+    return CpuBackend(plan.gain, plan.shift, kernels, units, outputs)
 
 
-def _span(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | None:
+def _balance(steps: Sequence[Step]) -> dict[int, Tensor]:
+    """By step, powers of two to multiply a convolution's output channels by, and to divide the next one's weights by.
+
+    Channels share a scale when they are rounded, and so do the weights that meet them. A channel that is large and has
+    small weights, as batch norm may leave it, would cost all the others their digits. So each is brought to the size of
+    its weights (Nagel et al., 2019), as far as the weights alone can tell.
+    """
+    convolutions = {index: step for index, step in enumerate(steps) if isinstance(step, Convolution)}
+    sizes, uses, size = {}, {}, None
+    for index, step in convolutions.items():  # mean squares, if all inputs were independent
+        squares = torch.linalg.vector_norm(step.weight, dim=(2, 3)).double() ** 2
+        sizes[index] = size = (squares.sum(1) if size is None else squares @ size) + step.bias.relu().double() ** 2
+        uses[index] = (1 / size).nan_to_num(posinf=0) @ squares
+    gains = {}
+    for index, following in pairwise(convolutions):
+        if all(isinstance(step, _SCALE_FREE) for step in steps[index + 1 : following]):
+            powers = (uses[following] / sizes[index]).log2() / 4
+            gains[index] = 2 ** (powers - powers.nanmedian()).nan_to_num().clamp(-20, 20).round().float()
+    return gains
+
+
+def _span(step: Step, earlier: Sequence[Step]) -> int | None:
     """The side of a tile of inputs, if this step is to be worked in tiles."""
     if not isinstance(step, Convolution) or (step.side, step.padding) not in ((1, 0), (3, 1), (5, 2)):
         return None
     if step.side == 1:
         return None if any(isinstance(one, Stretch) for one in earlier) else 2  # fc7 and fc8 have zeros to skip
-    # Eight takes a fifth fewer multiplications than six. But the first layer has little to multiply, and the last
-    # block's small maps would leave its tiles half empty.
-    return numbers.widest_tile if earlier and stride(earlier) < 16 else 6
+    # Eight takes a fifth fewer multiplications than six. But the last block's small maps would leave its tiles half
+    # empty, and its filters would take nearly twice the memory.
+    return 8 if stride(earlier) < 16 else 6
 
 
-def kernel_for(step: Step, isa: InstructionSet, numbers: NumberFormat, span: int | None = None) -> Kernel:
+def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains) -> Kernel:
     match step:
         case Convolution() if span:
-            return _winograd(step, *isa.product_tile, numbers, span)
+            return _winograd(step, numbers, span, gains)
         case Convolution(padding=0):
-            return _sparse(step, *isa.sparse_tile, numbers)
+            return _sparse(step, numbers, gains)
+        case Convolution():
+            [weight] = _panels(step, len(step.bias), gains)
+            return _ThroughTorch(replace(step, weight=weight, bias=step.bias * gains[1]))
         case Stretch():
             return AdaptivePooling(step.side, step.shrink)
         case nn.MaxPool2d():
@@ -63,34 +96,37 @@ def kernel_for(step: Step, isa: InstructionSet, numbers: NumberFormat, span: int
     return _ThroughTorch(step)
 
 
-def as_tensor(array: np.ndarray) -> torch.Tensor:
-    """The same memory, for torch."""
-    return torch.from_numpy(array).view(getattr(torch, format_of(array).torch_name))
+def _panels(layer: Convolution, width: int, gains: Gains) -> Iterator[Tensor]:
+    """The weights of so many outputs at a time, since a copy of all fc6's would take 400 MB."""
+    for weights, after in zip(layer.weight.split(width), gains[1].split(width), strict=True):
+        yield weights * (after[:, None] / gains[0])[..., None, None]
 
 
-def _winograd(layer: Convolution, rows: int, width: int, numbers: NumberFormat, span: int) -> Winograd:
+def _winograd(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains) -> Winograd:
     outputs, inputs = layer.weight.shape[:2]
     # The picture's three channels are multiplied in fp32: it costs little, and edge filters need the digits.
-    own = FP32 if inputs % LANES else numbers
-    filters = allocate((outputs // width, span**2, inputs // own.per_lane, width, own.per_lane), own.dtype)
-    transform = torch.from_numpy(filter_transform(span, layer.side)).float()
-    for packed, panel in zip(as_tensor(filters), layer.weight.split(width), strict=True):
-        taps = panel.reshape(width, -1, own.per_lane, layer.side**2).permute(3, 1, 0, 2)
-        packed.copy_((transform @ taps.flatten(1)).view(packed.shape))
-    bias = layer.bias.numpy().copy()
-    return Winograd(filters, rows, span, span - layer.side + 1, bias, layer.relu, layer.pool, numbers.dtype.name)
+    numbers = this_processor().fp32 if inputs % PANEL else numbers
+    filters = allocate(filters_shape(outputs, span**2, inputs, numbers), numbers.dtype)
+    transform, width = torch.from_numpy(filter_transform(span, layer.side)).float(), numbers.product_tile[1]
+    for packed, panel in zip(filters, _panels(layer, PANEL, gains), strict=True):
+        taps = panel.reshape(-1, width, inputs, layer.side**2).permute(3, 0, 2, 1)
+        pack_filters((transform @ taps.flatten(1)).view(-1, *taps.shape[1:]).numpy(), packed)
+    return Winograd(filters, span, span - layer.side + 1, (layer.bias * gains[1]).numpy(), layer.relu, layer.pool)
 
 
-def _sparse(layer: Convolution, group: int, width: int, numbers: NumberFormat) -> Sparse:
-    inputs, panels = layer.weight.shape[1], layer.weight.split(width)
-    weights = allocate((len(panels), layer.side**2, inputs, width), numbers.dtype)
+def _sparse(layer: Convolution, numbers: NumberFormat, gains: Gains) -> Sparse:
+    (outputs, inputs), width, scales = layer.weight.shape[:2], numbers.sparse_tile[1], []
+    weights = allocate((-(-outputs // width), layer.side**2, inputs, width), numbers.dtype)
     # The kernel's interleaving puts the channels back in order.
-    order = torch.arange(width).view(-1, len(numbers.order))[:, numbers.order.argsort()].flatten()
-    for packed, panel in zip(as_tensor(weights), panels, strict=True):
+    order = np.arange(width).reshape(-1, len(numbers.order))[:, numbers.order.argsort()].ravel()
+    for packed, panel in zip(weights, _panels(layer, width, gains), strict=True):
+        given = panel.flatten(1).numpy().T
+        rounded, own = round_weights(given) if numbers.name == "int16" else (given, np.ones(len(panel), np.float32))
         # The last panel repeats its last channel to fill up; those outputs are dropped.
-        columns = panel.to(packed.dtype)[order.clamp(max=len(panel) - 1)].flatten(1).T.contiguous()
-        packed.copy_(columns.view(inputs, -1, width).transpose(0, 1))
-    return Sparse(weights, group, layer.bias.numpy().copy(), layer.relu)
+        columns = torch.from_numpy(rounded.T)[order.clip(max=len(panel) - 1)].T.contiguous()
+        torch.from_numpy(packed).copy_(columns.view(inputs, -1, width).transpose(0, 1))
+        scales.append(own)
+    return Sparse(weights, np.concatenate(scales), (layer.bias * gains[1]).numpy(), layer.relu)
 
 
 @dataclass(frozen=True)
@@ -100,5 +136,5 @@ class _ThroughTorch:
     step: Step
 
     def __call__(self, source: Maps, team: Team) -> Maps:
-        results = (self.step(as_tensor(one).float().permute(2, 0, 1)[None]) for one in source)
+        results = (self.step(torch.from_numpy(one).permute(2, 0, 1)[None]) for one in source)
         return Maps.join([result[0].permute(1, 2, 0).numpy() for result in results])

@@ -1,10 +1,9 @@
-"""Sixteen-lane arithmetic for Numba, whose own loops do not vectorise these kernels well.
+"""Vector arithmetic for Numba, whose own loops do not vectorise these kernels well.
 
-Python arithmetic on a `Vector` emits LLVM instructions, so a formula written once is the kernel. LLVM maps the
-sixteen lanes to whatever registers the processor has.
+Python arithmetic on a `Vector` emits LLVM instructions, so a formula written once is the kernel on every processor.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +12,16 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-LANES = 16
-LINE = 64
-"""Bytes in a cache line, and in a vector."""
+from vggzoo.compiling import CPU_FEATURES
 
+LANES = 16 if "avx512bw" in CPU_FEATURES else 8
+VECTOR, LINE = 4 * LANES, 64
+"""Bytes in a vector, and in a cache line."""
 
-class _BFloat(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_INT, _BYTES = ir.IntType(32), ir.IntType(8).as_pointer()
-_FLOATS, _WORDS, _HALVES = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), _INT, ir.IntType(16)))
-_BFLOATS = _BFloat()
+_INT, _LONG = ir.IntType(32), ir.IntType(64)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INT16, _INT32, _INT64 = (ir.VectorType(ir.IntType(bits), 32 * LANES // bits) for bits in (16, 32, 64))
+_ROUNDER = 1.5 * 2**23  # in a sum with this, the last bit is worth 1
 
 
 @dataclass(frozen=True)
@@ -35,9 +31,9 @@ class Value:
     builder: ir.IRBuilder
     raw: ir.Value
 
-    def _emit(self, instruction: str, other: Any, **options: Any) -> Any:
+    def _emit(self, instruction: str, other: Any, **options: Any) -> ir.Value:
         operand = other.raw if isinstance(other, Value) else self.raw.type(other)
-        return type(self)(self.builder, getattr(self.builder, instruction)(self.raw, operand, **options))
+        return getattr(self.builder, instruction)(self.raw, operand, **options)
 
     def _call(self, name: str, returns: ir.Type, *operands: ir.Value) -> ir.Value:
         signature = ir.FunctionType(returns, [operand.type for operand in operands])
@@ -45,43 +41,90 @@ class Value:
 
 
 class Vector(Value):
-    """Sixteen float32 lanes."""
+    """Four-byte lanes. Each holds a float32 or, where a method says so, an int32 or two int16."""
 
-    def __add__(self, other: "Vector") -> "Vector":
-        return self._emit("fadd", other, flags=["contract"])
+    def __add__(self, other: "Vector | float") -> "Vector":
+        return self._like(self._emit("fadd", other, flags=["contract"]))
 
     def __sub__(self, other: "Vector") -> "Vector":
-        return self._emit("fsub", other, flags=["contract"])
+        return self._like(self._emit("fsub", other, flags=["contract"]))
 
     def __mul__(self, other: "Vector | float") -> "Vector":
-        return self._emit("fmul", other, flags=["contract"])
+        return self._like(self._emit("fmul", other, flags=["contract"]))
 
     def maximum(self, other: "Vector") -> "Vector":
         """The greater of the two in each lane. A NaN in this one stays."""
-        greater = self.builder.fcmp_ordered(">", other.raw, self.raw)
-        return Vector(self.builder, self.builder.select(greater, other.raw, self.raw))
+        return self._like(self.builder.select(self.builder.fcmp_ordered(">", other.raw, self.raw), other.raw, self.raw))
 
-    def plus_bf16_products(self, left: "Vector", right: "Vector") -> "Vector":
-        """Each lane of the operands holds two bf16 numbers, and both products are added."""
-        pairs = (self.builder.bitcast(side.raw, ir.VectorType(_BFLOATS, 2 * LANES)) for side in (left, right))
-        return Vector(self.builder, self._call("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, self.raw, *pairs))
+    def rounded_with(self, other: "Vector") -> "Vector":
+        """Both to the nearest int16, which they must fit. A lane holds this one's and then the other's."""
+        low, high = ((side + _ROUNDER)._as(_INT16) for side in (self, other))
+        return self._pick(low, high, np.add.outer(np.arange(0, 2 * LANES, 2), (0, 2 * LANES)))
+
+    def int32_as_float(self) -> "Vector":
+        return self._like(self.builder.sitofp(self._as(_INT32), _FLOATS))
+
+    def plus_int32(self, other: "Vector") -> "Vector":
+        return self._like(self.builder.add(self._as(_INT32), other._as(_INT32)))
+
+    def minus_int32(self, other: "Vector") -> "Vector":
+        return self._like(self.builder.sub(self._as(_INT32), other._as(_INT32)))
+
+    def plus_int16(self, other: "Vector") -> "Vector":
+        return self._like(self.builder.add(self._as(_INT16), other._as(_INT16)))
+
+    def plus_int16_products(self, left: "Vector", right: "Vector", vnni: bool) -> "Vector":
+        """Add both products of each lane's two int16 to its int32. Only x86 can, and with VNNI in one instruction."""
+        if vnni:
+            operands = (side._as(_INT32) for side in (self, left, right))
+            return self._like(self._call(f"llvm.x86.avx512.vpdpwssd.{8 * VECTOR}", _INT32, *operands))
+        name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
+        return self.plus_int32(self._like(self._call(name, _INT32, left._as(_INT16), right._as(_INT16))))
 
     def interleave(self, other: "Vector", order: np.ndarray) -> list["Vector"]:
-        """Pair each of 32 two-byte numbers with its counterpart in `other`. The pairs come in that `order`."""
-        halves = [self.builder.bitcast(side.raw, ir.VectorType(_HALVES.element, 2 * LANES)) for side in (self, other)]
-        choices = np.add.outer(order, (0, 2 * LANES)).reshape(2, -1).tolist()
-        masks = (ir.VectorType(_INT, 2 * LANES)(choice) for choice in choices)
-        return [_as_vector(self.builder, self.builder.shuffle_vector(*halves, mask)) for mask in masks]
+        """Pair each int16 with its counterpart in `other`. The pairs come in that `order`."""
+        choices = np.add.outer(order, (0, 2 * LANES)).reshape(2, -1)
+        return [self._pick(self._as(_INT16), other._as(_INT16), choice) for choice in choices]
+
+    def odd_lanes(self) -> "Vector":
+        """Each in the place of the lane before it, and zeros in its own."""
+        return self._like(self.builder.lshr(self._as(_INT64), _INT64(32)))
+
+    def _as(self, kind: ir.Type) -> ir.Value:
+        return self.builder.bitcast(self.raw, kind)
+
+    def _like(self, bits: ir.Value) -> "Vector":
+        return Vector(self.builder, self.builder.bitcast(bits, _FLOATS))
+
+    def _pick(self, first: ir.Value, second: ir.Value, choice: np.ndarray) -> "Vector":
+        """These elements of two vectors laid end to end."""
+        mask = ir.VectorType(_INT, choice.size)(choice.ravel().tolist())
+        return self._like(self.builder.shuffle_vector(first, second, mask))
+
+
+def reduce_lanes(vectors: Sequence[Vector], combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """From a vector for each lane: lane i holds all of vector i's lanes, combined."""
+    both = np.arange(2 * LANES)
+    while len(vectors) > 1:
+        # x86 is quickest at moving numbers within fours of lanes, and then at moving whole fours.
+        within, across = both.reshape(2, -1, 2, 2).transpose(3, 1, 0, 2), both.reshape(-1, 2, 4).swapaxes(0, 1)
+        choices = within if len(vectors) > LANES // 4 else across
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(*(one._pick(one.raw, other.raw, choice) for choice in choices)) for one, other in pairs]
+    return vectors[0]
 
 
 class Integer(Value):
     """An int64: a count, or an address in bytes."""
 
     def __add__(self, other: "Integer | int") -> "Integer":
-        return self._emit("add", other)
+        return Integer(self.builder, self._emit("add", other))
 
     def __mul__(self, other: "Integer | int") -> "Integer":
-        return self._emit("mul", other)
+        return Integer(self.builder, self._emit("mul", other))
+
+    def __floordiv__(self, other: "Integer | int") -> "Integer":
+        return Integer(self.builder, self._emit("udiv", other))
 
     def _pointer(self, to: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.raw, to.as_pointer())
@@ -90,58 +133,56 @@ class Integer(Value):
         return Vector(self.builder, self.builder.load(self._pointer(_FLOATS), align=4))
 
     def store(self, vector: Vector) -> None:
-        self.builder.store(vector.raw, self._pointer(_FLOATS), align=2)
-
-    def load_bf16(self) -> Vector:
-        words = self.builder.zext(self.builder.load(self._pointer(_HALVES), align=2), _WORDS)
-        return _as_vector(self.builder, self.builder.shl(words, _WORDS(16)))
-
-    def store_bf16(self, vector: Vector) -> None:
-        raw = self._call("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOATS, LANES), vector.raw)
-        self.builder.store(raw, self._pointer(raw.type), align=2)
+        self.builder.store(vector.raw, self._pointer(_FLOATS), align=4)
 
     def load_repeated(self) -> Vector:
         """The four bytes here, in every lane."""
         lane = self.builder.load(self._pointer(ir.FloatType()), align=4)
         first = self.builder.insert_element(_FLOATS(ir.Undefined), lane, _INT(0))
-        return Vector(self.builder, self.builder.shuffle_vector(first, first, _WORDS(0)))
+        return Vector(self.builder, self.builder.shuffle_vector(first, first, _INT32(0)))
 
-    def load_integer(self, index: "Integer | int" = 0) -> "Integer":
-        """An element of the int64 array that starts here."""
-        return Integer(self.builder, self.builder.load((self + index * 8)._pointer(self.raw.type)))
+    def load_integer(self) -> "Integer":
+        return Integer(self.builder, self.builder.load(self._pointer(_LONG)))
 
     def load_int32(self) -> "Integer":
-        return Integer(self.builder, self.builder.sext(self.builder.load(self._pointer(_INT)), self.raw.type))
+        return Integer(self.builder, self.builder.sext(self.builder.load(self._pointer(_INT)), _LONG))
 
     def prefetch(self, level: int = 2) -> None:
         """Ask for this line in that level of the cache. No address, however wrong, can fault."""
         read, locality, data = _INT(0), _INT(4 - level), _INT(1)
-        self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(_BYTES.pointee), read, locality, data)
-
-    def accumulate(
-        self, start: Sequence[Vector], advance: Callable[["Integer", list[Vector]], Sequence[Vector]]
-    ) -> list[Vector]:
-        """Loop this many times, passing `advance` the step and the vectors that it last returned."""
-        builder = self.builder
-        slots = [cgutils.alloca_once_value(builder, vector.raw) for vector in start]
-        with cgutils.for_range(builder, self.raw) as loop:
-            vectors = advance(Integer(builder, loop.index), [Vector(builder, builder.load(slot)) for slot in slots])
-            for slot, vector in zip(slots, vectors, strict=True):
-                builder.store(vector.raw, slot)
-        return [Vector(builder, builder.load(slot)) for slot in slots]
+        self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(ir.IntType(8)), read, locality, data)
 
     def zeros(self) -> Vector:
         return Vector(self.builder, _FLOATS(0.0))
 
+    def loop(self, count: "Integer | int", carried: list[Vector] | None = None) -> Iterator["Integer"]:
+        """`range(count)` at run time: the body of a Python loop over this is emitted once.
 
+        The vectors that the body puts into `carried` are there in its next round, and after the last.
+        """
+        builder, carried = self.builder, [] if carried is None else carried
+        slots = [cgutils.alloca_once_value(builder, vector.raw) for vector in carried]
+        with cgutils.for_range(builder, count.raw if isinstance(count, Integer) else _LONG(count)) as loop:
+            carried[:] = [Vector(builder, builder.load(slot)) for slot in slots]
+            yield Integer(builder, loop.index)
+            for slot, vector in zip(slots, carried, strict=True):
+                builder.store(vector.raw, slot)
+        carried[:] = [Vector(builder, builder.load(slot)) for slot in slots]
+
+
+@dataclass(frozen=True)
 class Array(Integer):
-    """The address of an array's first element."""
+    """The address of an array's first element. Indexing gives that of another."""
 
     dtype: np.dtype
+    shape: Sequence[Integer]
+    strides: Sequence[Integer | int]
 
-
-def _as_vector(builder: ir.IRBuilder, words: ir.Value) -> Vector:
-    return Vector(builder, builder.bitcast(words, _FLOATS))
+    def __getitem__(self, index: Integer | int | tuple[Integer | int, ...]) -> Integer:
+        address: Integer = self
+        for at, stride in zip(index if isinstance(index, tuple) else [index], self.strides, strict=False):
+            address += at * stride if isinstance(at, Integer) else stride * at
+        return address
 
 
 Constant = tuple[int, ...]
@@ -156,15 +197,18 @@ def vectorised(emit: Callable[..., None]) -> Any:
     """Make `emit` callable from a `compiled` function. It is given `Array`s, `Integer`s, and constants as `int`."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Sequence[ir.Value]) -> None:
+        def integers(raw: ir.Value) -> list[Integer]:
+            return [Integer(builder, one) for one in cgutils.unpack_tuple(builder, raw)]
+
         def wrap(kind: types.Type, raw: ir.Value) -> Integer | int:
-            if isinstance(kind, types.UniTuple):
-                return kind.count
+            if isinstance(kind, types.BaseTuple):
+                return len(kind)
             if not isinstance(kind, types.Array):
                 return Integer(builder, context.cast(builder, raw, kind, types.int64))
-            address = builder.ptrtoint(context.make_array(kind)(context, builder, raw).data, ir.IntType(64))
-            array = Array(builder, address)
-            array.dtype = np.dtype(kind.dtype.name)
-            return array
+            assert kind.layout == "C"
+            array, dtype = context.make_array(kind)(context, builder, raw), np.dtype(kind.dtype.name)
+            strides: list[Integer | int] = [*integers(array.strides)[:-1], dtype.itemsize]
+            return Array(builder, builder.ptrtoint(array.data, _LONG), dtype, integers(array.shape), strides)
 
         emit(*map(wrap, signature.args[0], cgutils.unpack_tuple(builder, packed[0])))
 

@@ -13,7 +13,8 @@ import numpy as np
 from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.isa import format_of
 from vggzoo.engine.cpu.ops import Maps, allocate
-from vggzoo.engine.cpu.simd import LANES, LINE, Array, Constant, Integer, Vector, constant, vectorised
+from vggzoo.engine.cpu.rounding import input_scale
+from vggzoo.engine.cpu.simd import LANES, LINE, VECTOR, Array, Constant, Integer, constant, vectorised
 from vggzoo.parallel import Team, shares
 
 DEPTH = 256
@@ -27,27 +28,31 @@ _Steps = tuple[np.ndarray, np.ndarray, np.ndarray]
 class Sparse:
     weights: np.ndarray
     """(panels, taps, inputs, a panel's channels)"""
-    group: int
-    """The positions that share each weight that is loaded."""
+    scales: np.ndarray
+    """What each channel's weights were divided by."""
     bias: np.ndarray
     relu: bool
 
     def __call__(self, source: Maps, team: Team) -> Maps:
-        side, width = math.isqrt(self.weights.shape[1]), self.weights.shape[3]
-        most, members = _MOST_GROUPS * self.group, constant(self.group)
-        target = Maps.empty(source.sizes - (side - 1), len(self.bias), np.float32)
-        inputs, windows = _as_bits(source.rows, self.weights.dtype), _windows(source, side)
+        side, width, numbers = math.isqrt(self.weights.shape[1]), self.weights.shape[3], format_of(self.weights)
+        group = numbers.sparse_tile[0]
+        most, windows = _MOST_GROUPS * group, _windows(source, side)
+        target = Maps.empty(source.sizes - (side - 1), len(self.bias))
+        scales = _scales(source.rows, windows) if numbers.name == "int16" else np.ones(len(windows), np.float32)
 
         def convolve(part: slice, panels: slice) -> None:
             weights, channels = self.weights[panels], slice(panels.start * width, panels.stop * width)
             for chunk in shares(part.stop - part.start, math.ceil((part.stop - part.start) / most)):
-                outputs = target.rows[part][chunk, channels]
-                sums = allocate((len(weights), math.ceil(len(outputs) / self.group) * self.group, width), np.float32)
+                outputs, own = target.rows[part][chunk, channels], scales[part][chunk]
+                sums = allocate((len(weights), math.ceil(len(outputs) / group) * group, width), np.float32)
                 sums.fill(0)
-                steps = _list_steps(inputs, windows[part][chunk], members, weights.strides[2])
-                _convolve(steps, members, constant(width // LANES), weights, sums)
-                side_by_side = sums.transpose(1, 0, 2).reshape(sums.shape[1], -1)
-                np.add(side_by_side[: len(outputs), : outputs.shape[1]], self.bias[channels], out=outputs)
+                steps = _list_steps(source.rows, windows[part][chunk], 1 / own, constant(group), weights)
+                _convolve(steps, constant(group), constant(width // LANES), weights, sums)
+                side_by_side = sums.view(f"{weights.dtype.kind}4").transpose(1, 0, 2).reshape(sums.shape[1], -1)
+                outputs[:] = side_by_side[: len(outputs), : outputs.shape[1]]
+                outputs *= self.scales[channels]
+                outputs *= own[:, None]
+                outputs += self.bias[channels]
                 if self.relu:
                     np.maximum(outputs, 0, out=outputs)
 
@@ -62,54 +67,52 @@ def _windows(source: Maps, side: int) -> np.ndarray:
     return np.concatenate([one.reshape(-1, side**2) for one in windows])
 
 
-def _as_bits(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """In the weights' precision, as unsigned integers."""
-    if rows.dtype != dtype:
-        rows, given = allocate(rows.shape, dtype), rows
-        _convert(given, rows)
-    return rows.view(f"u{dtype.itemsize}")
+@compiled
+def _scales(inputs: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """What each position's inputs are divided by when they are rounded."""
+    squares, scales = np.zeros(len(inputs)), np.empty(len(windows), np.float32)
+    for pixel in range(len(inputs)):
+        for value in inputs[pixel]:
+            squares[pixel] += np.float64(value) ** 2
+    for position, window in enumerate(windows):
+        total = 0.0
+        for pixel in window:
+            total += squares[pixel]
+        scales[position] = input_scale(total)
+    return scales
 
 
 @compiled
-def _convert(source: np.ndarray, target: np.ndarray) -> None:
-    for start in range(0, source.size, LANES):
-        _convert_vector(source, target, start)
-
-
-@vectorised
-def _convert_vector(source: Array, target: Array, start: Integer) -> None:
-    vector = format_of(source).load(source + start * source.dtype.itemsize)
-    format_of(target).store(target + start * target.dtype.itemsize, vector)
-
-
-@compiled
-def _list_steps(inputs: np.ndarray, windows: np.ndarray, members: Constant, stride: int) -> _Steps:
+def _list_steps(
+    inputs: np.ndarray, windows: np.ndarray, gains: np.ndarray, members: Constant, weights: np.ndarray
+) -> _Steps:
     """The work for each tap, block and group in turn, in steps of one lane's worth of inputs.
 
     Returns where each one's steps start, the offsets of the steps' rows of weights, and their values at each position.
     """
-    pair, depth = 4 // inputs.itemsize, inputs.shape[1]
+    pair, depth, stride = 4 // weights.itemsize, inputs.shape[1], weights.strides[2]
     groups, blocks = -(-len(windows) // len(members)), -(-depth // DEPTH)
     starts = np.zeros(windows.shape[1] * blocks * groups + 1, np.int64)
     most = windows.shape[1] * groups * depth // pair + _ROW_LEAD  # memory that is never touched costs nothing
-    offsets, values = np.empty((most, pair), np.int32), np.empty((most, len(members), pair), inputs.dtype)
-    rows, live = np.empty((len(members), DEPTH), inputs.dtype), np.empty(DEPTH + 1, np.int64)
+    offsets, values = np.empty((most, pair), np.int32), np.empty((most, len(members), pair), weights.dtype)
+    rows, live = np.empty((len(members), DEPTH), weights.dtype), np.empty(DEPTH + 1, np.int64)
     step, done = 0, 0
     for tap in range(windows.shape[1]):
         for first in range(0, depth, DEPTH):
             length = min(DEPTH, depth - first)
             for group in range(groups):
                 for member in range(len(members)):
-                    row = inputs[windows[min(group * len(members) + member, len(windows) - 1), tap], first:]
+                    position = min(group * len(members) + member, len(windows) - 1)
+                    row, gain = inputs[windows[position, tap], first:], gains[position]
                     for channel in range(length):
-                        rows[member, channel] = row[channel]
+                        rows[member, channel] = row[channel] if pair == 1 else np.rint(row[channel] * gain)
                 count = 0
                 for channel in range(length):
-                    either = 0
+                    either = False
                     for member in range(len(members)):
-                        either |= rows[member, channel]
+                        either |= rows[member, channel] != 0
                     live[count] = channel
-                    count += either != 0
+                    count += either
                 for index in range(0, count, pair):
                     for half in range(pair):
                         channel = live[min(index + half, count - 1)]
@@ -157,24 +160,22 @@ def _add_rows(
     numbers = format_of(weights)
     pair = numbers.per_lane
 
-    def lines(step: Integer) -> list[list[Integer]]:
-        """The addresses of a step's weights: for each vector of a row, where it lies in each of the rows."""
-        rows = [weights + (offsets + (step * pair + half) * 4).load_int32() for half in range(pair)]
-        return [[row + line * LINE for row in rows] for line in range(across // pair)]
+    def rows(step: Integer) -> list[Integer]:
+        return [weights + (offsets + (step * pair + half) * 4).load_int32() for half in range(pair)]
 
-    def advance(step: Integer, totals: list[Vector]) -> list[Vector]:
+    places = [sums + index * VECTOR for index in range(group * across)]
+    totals, length = [place.load() for place in places], across // pair * VECTOR
+    for step in count.loop(count, totals):
         lists = offsets + (step + _LIST_LEAD) * pair * 4, values + (step + _LIST_LEAD) * group * 4
         (weights + ahead + step * pace).prefetch()
-        for address in chain(lists, *lines(step + _ROW_LEAD)):
+        for address in chain(lists, (row + line for row in rows(step + _ROW_LEAD) for line in range(0, length, LINE))):
             address.prefetch(level=1)
         factors = [(values + (step * group + member) * 4).load_repeated() for member in range(group)]
-        for line, addresses in enumerate(lines(step)):
-            loaded = [address.load() for address in addresses]
-            for column, weight in enumerate(numbers.interleave(loaded), line * pair):
+        own = rows(step)
+        for vector in range(across // pair):
+            loaded = [(row + vector * VECTOR).load() for row in own]
+            for column, weight in enumerate(numbers.interleave(loaded), vector * pair):
                 for index, factor in zip(range(column, len(totals), across), factors, strict=True):
                     totals[index] = numbers.multiply_add(totals[index], factor, weight)
-        return totals
-
-    places = [sums + index * LINE for index in range(group * across)]
-    for place, total in zip(places, count.accumulate([place.load() for place in places], advance), strict=True):
+    for place, total in zip(places, totals, strict=True):
         place.store(total)

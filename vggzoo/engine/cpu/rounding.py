@@ -1,0 +1,97 @@
+"""From fp32 to int16, with no calibration and no possible overflow.
+
+Each row of a product's inputs, and each column of its weights, is scaled as far as two bounds allow and rounded. Its
+elements must fit int16. And its L2 norm must be under the root of 2³¹, for then by Cauchy–Schwarz every sum fits int32.
+A row's scale depends on that row alone, and integer sums are exact, so other pictures cannot change a result.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from vggzoo.compiling import compiled
+from vggzoo.engine.cpu.isa import format_of
+from vggzoo.engine.cpu.simd import LANES, VECTOR, Array, Constant, Integer, Vector, reduce_lanes, vectorised
+
+_MOST = 16350 if format_of(np.empty(0, np.int16)).folded else 32700  # folded products add an input to a weight
+_INPUT_NORM = 46000
+_LEAST_NORM = 1e-33  # so that the inverse of a scale is finite
+
+SCALES, GAINS, OWN_PRODUCTS = range(3)
+"""A tile's notes, by point: what its row was divided by, the inverse of that, and what folding must take away."""
+
+
+def round_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From (..., inputs, outputs): the same as int16, and what each column was divided by."""
+    slack = math.sqrt(weights.shape[-2])  # twice what rounding can add to a norm
+    most_norm = 2**31 / (_INPUT_NORM + slack) - slack
+    largest = np.maximum(weights.max(axis=-2), -weights.min(axis=-2)).clip(_LEAST_NORM)[..., None, :]
+    with np.errstate(invalid="ignore"):  # a NaN stays in the scale
+        unit = weights / largest
+        norms = np.sqrt(np.einsum("...ij,...ij->...j", unit, unit, dtype=np.float64))[..., None, :]
+        gains = np.minimum(most_norm / norms.clip(1), _MOST).astype(np.float32)
+        return np.rint(np.multiply(unit, gains, out=unit), out=unit).astype(np.int16), (largest / gains)[..., 0, :]
+
+
+@compiled
+def input_scale(squares: float) -> float:
+    """What a row is divided by, if only the sum of its squares is known."""
+    return (np.sqrt(squares) + _LEAST_NORM) / _MOST
+
+
+@compiled
+def round_tile(
+    span: Constant, unrounded: np.ndarray, squares: np.ndarray, factors: np.ndarray, notes: np.ndarray, tile: int
+) -> None:
+    """From a transformed tile, (vectors, points, lanes), and its `squares`, summed over vectors."""
+    points, ordinary, overflowed = len(span) ** 2, False, False
+    _sum_and_greatest_lane(squares, notes, tile)
+    for point in range(points):
+        total, greatest = notes[tile, SCALES, point], notes[tile, GAINS, point]
+        ordinary |= total > 1e-18
+        overflowed |= total == np.inf
+        # No element's square exceeds its lane's sum. What is added outweighs any that were too small for fp32.
+        bound = np.maximum(total * np.float32((_MOST / _INPUT_NORM) ** 2), greatest) + np.float32(1e-33)
+        notes[tile, SCALES, point] = np.sqrt(bound) * np.float32(1 / _MOST)
+    if overflowed or not ordinary:
+        for point in range(points):
+            in_double = 0.0
+            for vector in range(len(unrounded)):
+                for lane in range(LANES):
+                    in_double += np.float64(unrounded[vector, point, lane]) ** 2
+            notes[tile, SCALES, point] = input_scale(in_double)
+    for point in range(points):
+        notes[tile, GAINS, point] = np.float32(1) / notes[tile, SCALES, point]
+    _round(span, unrounded, squares, factors, notes, tile)
+
+
+@vectorised
+def _sum_and_greatest_lane(squares: Array, notes: Array, tile: Integer) -> None:
+    _reduce(squares, Vector.__add__, notes[tile, SCALES])
+    _reduce(squares, Vector.maximum, notes[tile, GAINS])
+
+
+@vectorised
+def _round(span: int, unrounded: Array, spare: Array, factors: Array, notes: Array, tile: Integer) -> None:
+    """A lane takes the same lane of two vectors. `products.pack_filters` pairs the weights to match."""
+    loop, numbers = tile.loop, format_of(factors)
+    for y in loop(span):
+        points, own = [y * span + x for x in range(span)], [tile.zeros()] * span
+        gains = [notes[tile, GAINS, point].load_repeated() for point in points]
+        for step in loop(unrounded.shape[0] // 2, own):
+            for x, point in enumerate(points):
+                low, high = ((unrounded[step * 2 + half] + point * VECTOR).load() * gains[x] for half in (0, 1))
+                (factors[point, tile] + step * VECTOR).store(pairs := low.rounded_with(high))
+                own[x] = numbers.multiply_add(own[x], pairs, pairs.odd_lanes())
+        if numbers.folded:
+            for point, products in zip(points, own, strict=True):
+                (spare + point * VECTOR).store(products)
+    if numbers.folded:
+        _reduce(spare, Vector.plus_int32, notes[tile, OWN_PRODUCTS])
+
+
+def _reduce(vectors: Array, combine: Callable[[Vector, Vector], Vector], results: Integer) -> None:
+    for some in results.loop(vectors.shape[0] // LANES):
+        loaded = [(vectors + (some * LANES + one) * VECTOR).load() for one in range(LANES)]
+        (results + some * VECTOR).store(reduce_lanes(loaded, combine))

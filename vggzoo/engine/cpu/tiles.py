@@ -1,0 +1,82 @@
+"""Where the tiles of a convolution lie in its maps, and how far one convolution must be ahead of the next.
+
+A tile is two squares, the one that it reads and the one that it writes. A square is five integers: its map's first
+pixel among all the maps', the map's height and width, and its own top and left.
+"""
+
+import numpy as np
+
+from vggzoo.compiling import compiled
+from vggzoo.engine.cpu.simd import Constant
+
+READS, WRITES = 0, 1
+
+
+@compiled
+def list_tiles(sources: np.ndarray, span: int, stride: int, pool: bool, ceil: bool) -> tuple[np.ndarray, np.ndarray]:
+    """From the maps' sizes: the sizes of their outputs, and the tiles in reading order, (tiles, 2, 5)."""
+    targets, side, margin = (sources + ceil) >> pool, stride >> pool, (span - stride) // 2
+    counts = (targets + side - 1) // side
+    tiles = np.empty(((counts[:, 0] * counts[:, 1]).sum(), 2, 5), np.int64)
+    tile, source, target = 0, 0, 0
+    for index in range(len(sources)):
+        (height, width), (rows, columns) = sources[index], targets[index]
+        for y in range(0, rows, side):
+            for x in range(0, columns, side):
+                tiles[tile, READS] = source, height, width, (y << pool) - margin, (x << pool) - margin
+                tiles[tile, WRITES] = target, rows, columns, y, x
+                tile += 1
+        source += height * width
+        target += rows * columns
+    return targets, tiles
+
+
+@compiled
+def keep_ahead(writes: np.ndarray, side: int, group: int, reads: np.ndarray, span: int, ends: np.ndarray) -> tuple:
+    """One convolution `writes` the maps that the next `reads`, in bands of tiles that lie between `ends`.
+
+    Returns the same for the first, in whole groups of tiles, and the most pixels that are ever in use at once.
+    """
+    earlier, most, tile = np.zeros(len(ends), np.int64), 0, 0
+    for band in range(1, len(ends)):
+        if ends[band] > ends[band - 1]:
+            while tile < len(writes) and _pixels_above(writes[tile], 0) < _pixels_above(reads[ends[band] - 1], span):
+                tile = min(tile + group, len(writes))
+            most = max(most, _pixels_above(writes[tile - 1], side) - _pixels_above(reads[ends[band - 1]], 0))
+        earlier[band] = tile
+    return earlier, most
+
+
+@compiled
+def _pixels_above(square: np.ndarray, row: int) -> int:
+    """Of all the maps, above that row of the square."""
+    return square[0] + min(max(square[3] + row, 0), square[1]) * square[2]
+
+
+@compiled
+def locate(rows: np.ndarray, squares: np.ndarray, side: Constant, outside: np.ndarray, to: np.ndarray) -> None:
+    """Note the address of each pixel in these squares. If `rows` are too few for all pixels, they are a ring."""
+    origin, elsewhere, pitch = np.int64(rows.ctypes.data), np.int64(outside.ctypes.data), rows.strides[0]
+    for at in range(len(squares)):
+        first, height, width, y, x = squares[at, 0], squares[at, 1], squares[at, 2], squares[at, 3], squares[at, 4]
+        for i in range(len(side)):
+            start = (first + (y + i) * width + x) % len(rows)
+            if 0 <= y + i < height and x >= 0 and x + len(side) <= width and start + len(side) <= len(rows):
+                for j in range(len(side)):
+                    to[at, i * len(side) + j] = origin + (start + j) * pitch
+            else:
+                for j in range(len(side)):
+                    inside = 0 <= y + i < height and 0 <= x + j < width
+                    to[at, i * len(side) + j] = origin + (start + j) % len(rows) * pitch if inside else elsewhere
+
+
+@compiled
+def mark_edges(reads: np.ndarray, span: int, edges: np.ndarray) -> None:
+    """For each pair of a tile's columns and then of its rows: minus infinity if its second lies outside the map."""
+    pairs, margin = edges.shape[1] // 2, (span - edges.shape[1]) // 2
+    for at in range(len(reads)):
+        height, width, y, x = reads[at, 1], reads[at, 2], reads[at, 3], reads[at, 4]
+        for pair in range(pairs):
+            second = margin + 2 * pair + 1
+            edges[at, pair] = 0 if x + second < width else -np.inf
+            edges[at, pairs + pair] = 0 if y + second < height else -np.inf
