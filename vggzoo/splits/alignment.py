@@ -6,7 +6,7 @@ Everything here works on many pairs at once. A warp is an affine map as a 3×3 m
 from functools import cache
 
 import numpy as np
-from scipy.ndimage import map_coordinates
+import scipy
 
 SIDE = 64
 """Of a thumbnail, which is grey and squeezed square."""
@@ -152,7 +152,7 @@ def _laid(images: np.ndarray, warps: np.ndarray) -> tuple[np.ndarray, np.ndarray
     count, side = images.shape[:2]
     places = warps[:, :2] @ _grid(side)
     x, y = _in_pixels(places, side).swapaxes(0, 1)
-    levels = map_coordinates(images.reshape(-1, side), [y + side * np.arange(count)[:, None], x], order=1)
+    levels = scipy.ndimage.map_coordinates(images.reshape(-1, side), [y + side * np.arange(count)[:, None], x], order=1)
     return levels.reshape(images.shape), (np.abs(places) <= 1).all(axis=1).reshape(images.shape)
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy  # which loads its parts when they are used
 from PIL import Image
-from scipy.ndimage import gaussian_filter1d
 
 from vggzoo.data.files import Content, contents_of
 from vggzoo.data.images import Reading, UnreadableImage
@@ -223,7 +223,7 @@ def _thumbnail(file: Path, reading: Reading) -> Image.Image:
 @cache
 def _blur(length: int, deviation: float) -> np.ndarray:
     """A Gaussian filter, as a matrix."""
-    return gaussian_filter1d(np.eye(length, dtype=np.float32), deviation)
+    return scipy.ndimage.gaussian_filter1d(np.eye(length, dtype=np.float32), deviation)
 
 
 def _named_origins(files: Sequence[Path], labels: Sequence[Hashable]) -> list[Hashable | None]:

@@ -5,8 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 FOLDS = 5
 _HELD_SHARE, _MOST_HELD = 0.1, 50  # of each class; ILSVRC's own validation set has 50
@@ -32,7 +31,9 @@ def link(*columns: Sequence[Hashable | None]) -> np.ndarray:
 
 def components(count: int, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
     """A group number for each of `count` rows, in the order of first appearance. Each pair given is in one group."""
-    return connected_components(coo_array((np.ones(len(ones)), (ones, others)), (count, count)), directed=False)[1]
+    return scipy.sparse.csgraph.connected_components(
+        scipy.sparse.coo_array((np.ones(len(ones)), (ones, others)), (count, count)), directed=False
+    )[1]
 
 
 def members_of(groups: np.ndarray, count: int = 0) -> list[np.ndarray]:

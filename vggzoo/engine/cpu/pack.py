@@ -40,7 +40,7 @@ def pack(plan: Plan, numbers: NumberFormat) -> CpuBackend:
         if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d) and not (last.pool or is_kept):
             kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
         else:
-            kernels.append(kernel_for(step, numbers, _span(step, plan.steps[:index]), (before, after)))
+            kernels.append(kernel_for(step, numbers, _span(step, plan.steps[:index], numbers), (before, after)))
             units.append(1 / own.numpy())
         outputs += [len(kernels) - 1] * (index in plan.outputs)
     return CpuBackend(plan.gain, plan.shift, kernels, units, outputs)
@@ -67,15 +67,16 @@ def _balance(steps: Sequence[Step]) -> dict[int, Tensor]:
     return gains
 
 
-def _span(step: Step, earlier: Sequence[Step]) -> int | None:
+def _span(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | None:
     """The side of a tile of inputs, if this step is to be worked in tiles."""
     if not isinstance(step, Convolution) or (step.side, step.padding) not in ((1, 0), (3, 1), (5, 2)):
         return None
     if step.side == 1:
         return None if any(isinstance(one, Stretch) for one in earlier) else 2  # fc7 and fc8 have zeros to skip
-    # Eight takes a fifth fewer multiplications than six. But the last block's small maps would leave its tiles half
-    # empty, and its filters would take nearly twice the memory.
-    return 8 if stride(earlier) < 16 else 6
+    # Eight takes a fifth fewer multiplications than six, and nearly twice the memory for its filters. The last block's
+    # small maps would leave its tiles half empty. In int16 the fourth would gain 3% of the time, for 37 MB and thrice
+    # the error.
+    return 8 if stride(earlier) < (8 if numbers.name == "int16" else 16) else 6
 
 
 def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains) -> Kernel:

@@ -42,9 +42,9 @@ def multiply(
     """At every point, that many groups of `factors`, (points, tiles, inputs), by a panel: (tiles, points, PANEL)."""
     numbers, loop = format_of(filters), panel.loop
     (rows, width), at_once = numbers.product_tile, 2 if numbers.folded else 1
-    parts, columns, turns = PANEL // width, range(width // LANES), steps // at_once
+    parts, columns = PANEL // width, range(width // LANES)
     cells = [(row, column) for row in range(rows) for column in columns]
-    pace = steps * PANEL * 4 // (groups * turns * parts) + 1
+    pace = filters.shape[3] * PANEL * 4 // (groups * steps * parts) + 1
 
     def weight(step: Integer, column: int) -> Vector:
         return (filters[panel, point, part] + (step * len(columns) + column) * VECTOR).load()
@@ -65,11 +65,12 @@ def multiply(
         for part in loop(parts):
             for group in loop(groups):
                 # The products leave the memory idle. So, bit by bit, they fetch the next point's weights.
-                ahead = filters[panel, point + 1] + (part * groups + group) * turns * pace
+                ahead = filters[panel, point + 1] + (part * groups + group) * steps * pace
                 sums = [start(*cell) for cell in cells]
-                for turn in loop(turns, sums):
-                    (ahead + turn * pace).prefetch()
+                for turn in loop(steps // at_once, sums):
                     some = [turn * at_once + step for step in range(at_once)]
+                    for step in some:
+                        (ahead + step * pace).prefetch()
                     right = [[weight(step, column) for step in some] for column in columns]
                     for at, (row, column) in enumerate(cells):
                         left = [(factors[point, group * rows + row] + step * 4).load_repeated() for step in some]

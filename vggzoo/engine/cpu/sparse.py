@@ -40,6 +40,7 @@ class Sparse:
         target = Maps.empty(source.sizes - (side - 1), len(self.bias))
         scales = _scales(source.rows, windows) if numbers.name == "int16" else np.ones(len(windows), np.float32)
 
+        @np.errstate(invalid="ignore", over="ignore")  # outputs that are not finite are reported where they are used
         def convolve(part: slice, panels: slice) -> None:
             weights, channels = self.weights[panels], slice(panels.start * width, panels.stop * width)
             for chunk in shares(part.stop - part.start, math.ceil((part.stop - part.start) / most)):

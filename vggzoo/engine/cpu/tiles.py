@@ -16,9 +16,10 @@ READS, WRITES = 0, 1
 def list_tiles(sources: np.ndarray, span: int, stride: int, pool: bool, ceil: bool) -> tuple[np.ndarray, np.ndarray]:
     """From the maps' sizes: the sizes of their outputs, and the tiles in reading order, (tiles, 2, 5)."""
     targets, side, margin = (sources + ceil) >> pool, stride >> pool, (span - stride) // 2
-    counts = (targets + side - 1) // side
-    tiles = np.empty(((counts[:, 0] * counts[:, 1]).sum(), 2, 5), np.int64)
-    tile, source, target = 0, 0, 0
+    count = 0
+    for rows, columns in targets:
+        count += -(-rows // side) * -(-columns // side)
+    tiles, tile, source, target = np.empty((count, 2, 5), np.int64), 0, 0, 0
     for index in range(len(sources)):
         (height, width), (rows, columns) = sources[index], targets[index]
         for y in range(0, rows, side):

@@ -22,7 +22,7 @@ from vggzoo.engine.cpu.tiles import READS, WRITES, keep_ahead, list_tiles, locat
 from vggzoo.engine.cpu.transforms import transform_input, transform_output
 from vggzoo.parallel import Team
 
-_BAND_BYTES = 2**22
+_BAND_BYTES = 2**21
 _TILES_WORTH_A_THREAD = 24
 _BUFFERS, _RINGS = Scratch(), Scratch()
 
@@ -78,8 +78,8 @@ def in_bands(layers: Sequence[Winograd], source: Maps, team: Team) -> Maps:
         tiles.append(own)
     target, count, channels = Maps.empty(sizes, len(last.bias)), len(tiles[-1]), len(last.bias)
 
-    band = max(_BAND_BYTES // (last.stride**2 * channels * 4), 2 * last.chunk(channels)) * team.size
-    bands = max(1, count // band) if len(layers) > 1 else 1
+    band = max(_BAND_BYTES // (last.stride**2 * channels * 4), last.chunk(channels)) * team.size
+    bands = math.ceil(count / band) if len(layers) > 1 else 1
     ends = [np.append(np.arange(bands) * count // bands // last.group * last.group, count)]
     kinds: list[Kind] = []
     for at in reversed(range(len(layers) - 1)):
