@@ -208,3 +208,4 @@ def test_a_warm_start_imports_no_torch(tmp_path, vggzoo_cli, narrow_model, own):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert " numba\n" in imports
     assert " torch\n" not in imports
+    assert " scipy.linalg\n" not in imports  # as it would be with the rest of Numba's compiler

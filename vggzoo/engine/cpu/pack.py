@@ -87,7 +87,7 @@ def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains
             return _sparse(step, numbers, gains)
         case Convolution():
             [weight] = _panels(step, len(step.bias), gains)
-            return _ThroughTorch(replace(step, weight=weight, bias=step.bias * gains[1]))
+            return _ThroughTorch(replace(step, weight=torch.from_numpy(weight), bias=step.bias * gains[1]))
         case Stretch():
             return AdaptivePooling(step.side, step.shrink)
         case nn.MaxPool2d():
@@ -97,10 +97,10 @@ def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains
     return _ThroughTorch(step)
 
 
-def _panels(layer: Convolution, width: int, gains: Gains) -> Iterator[Tensor]:
+def _panels(layer: Convolution, width: int, gains: Gains) -> Iterator[np.ndarray]:
     """The weights of so many outputs at a time, since a copy of all fc6's would take 400 MB."""
     for weights, after in zip(layer.weight.split(width), gains[1].split(width), strict=True):
-        yield weights * (after[:, None] / gains[0])[..., None, None]
+        yield weights.numpy() * (after[:, None] / gains[0])[..., None, None].numpy()
 
 
 def _winograd(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains) -> Winograd:
@@ -110,24 +110,25 @@ def _winograd(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains
     filters = allocate(filters_shape(outputs, span**2, inputs, numbers), numbers.dtype)
     transform, width = torch.from_numpy(filter_transform(span, layer.side)).float(), numbers.product_tile[1]
     for packed, panel in zip(filters, _panels(layer, PANEL, gains), strict=True):
-        taps = panel.reshape(-1, width, inputs, layer.side**2).permute(3, 0, 2, 1)
+        taps = torch.from_numpy(panel).reshape(-1, width, inputs, layer.side**2).permute(3, 0, 2, 1)
         pack_filters((transform @ taps.flatten(1)).view(-1, *taps.shape[1:]).numpy(), packed)
     return Winograd(filters, span, span - layer.side + 1, (layer.bias * gains[1]).numpy(), layer.relu, layer.pool)
 
 
 def _sparse(layer: Convolution, numbers: NumberFormat, gains: Gains) -> Sparse:
-    (outputs, inputs), width, scales = layer.weight.shape[:2], numbers.sparse_tile[1], []
+    (outputs, inputs), width = layer.weight.shape[:2], numbers.sparse_tile[1]
     weights = allocate((-(-outputs // width), layer.side**2, inputs, width), numbers.dtype)
+    scales = np.ones(outputs, np.float32)
     # The kernel's interleaving puts the channels back in order.
     order = np.arange(width).reshape(-1, len(numbers.order))[:, numbers.order.argsort()].ravel()
-    for packed, panel in zip(weights, _panels(layer, width, gains), strict=True):
-        given = panel.flatten(1).numpy().T
-        rounded, own = round_weights(given) if numbers.name == "int16" else (given, np.ones(len(panel), np.float32))
+    for index, panel in enumerate(_panels(layer, width, gains)):
+        if numbers.name == "int16":
+            panel, scales[index * width :][:width] = round_weights(panel.reshape(len(panel), -1).T)
+            panel = panel.T
         # The last panel repeats its last channel to fill up; those outputs are dropped.
-        columns = torch.from_numpy(rounded.T)[order.clip(max=len(panel) - 1)].T.contiguous()
-        torch.from_numpy(packed).copy_(columns.view(inputs, -1, width).transpose(0, 1))
-        scales.append(own)
-    return Sparse(weights, np.concatenate(scales), (layer.bias * gains[1]).numpy(), layer.relu)
+        columns = torch.from_numpy(panel[order.clip(max=len(panel) - 1)]).flatten(1).T.contiguous()
+        torch.from_numpy(weights[index]).copy_(columns.view(inputs, -1, width).transpose(0, 1))
+    return Sparse(weights, scales, (layer.bias * gains[1]).numpy(), layer.relu)
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,15 @@ def round_tile(
     span: Constant, unrounded: np.ndarray, squares: np.ndarray, factors: np.ndarray, notes: np.ndarray, tile: int
 ) -> None:
     """From a transformed tile, (vectors, points, lanes), and its `squares`, summed over vectors."""
-    points, ordinary, overflowed = len(span) ** 2, False, False
     _sum_and_greatest_lane(squares, notes, tile)
+    _choose_scales(len(span) ** 2, unrounded, notes, tile)
+    _round(span, unrounded, squares, factors, notes, tile)
+
+
+@compiled
+def _choose_scales(points: int, unrounded: np.ndarray, notes: np.ndarray, tile: int) -> None:
+    """In place of the sums of squares and their greatest lanes."""
+    ordinary, overflowed = False, False
     for point in range(points):
         total, greatest = notes[tile, SCALES, point], notes[tile, GAINS, point]
         ordinary |= total > 1e-18
@@ -58,12 +65,11 @@ def round_tile(
         for point in range(points):
             in_double = 0.0
             for vector in range(len(unrounded)):
-                for lane in range(LANES):
+                for lane in range(unrounded.shape[2]):
                     in_double += np.float64(unrounded[vector, point, lane]) ** 2
             notes[tile, SCALES, point] = input_scale(in_double)
     for point in range(points):
         notes[tile, GAINS, point] = np.float32(1) / notes[tile, SCALES, point]
-    _round(span, unrounded, squares, factors, notes, tile)
 
 
 @vectorised

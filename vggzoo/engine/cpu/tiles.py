@@ -7,7 +7,6 @@ pixel among all the maps', the map's height and width, and its own top and left.
 import numpy as np
 
 from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.simd import Constant
 
 READS, WRITES = 0, 1
 
@@ -24,8 +23,9 @@ def list_tiles(sources: np.ndarray, span: int, stride: int, pool: bool, ceil: bo
         (height, width), (rows, columns) = sources[index], targets[index]
         for y in range(0, rows, side):
             for x in range(0, columns, side):
-                tiles[tile, READS] = source, height, width, (y << pool) - margin, (x << pool) - margin
-                tiles[tile, WRITES] = target, rows, columns, y, x
+                reads = source, height, width, (y << pool) - margin, (x << pool) - margin
+                for at, written in enumerate((target, rows, columns, y, x)):  # assigning a row is slow to compile
+                    tiles[tile, READS, at], tiles[tile, WRITES, at] = reads[at], written
                 tile += 1
         source += height * width
         target += rows * columns
@@ -55,20 +55,20 @@ def _pixels_above(square: np.ndarray, row: int) -> int:
 
 
 @compiled
-def locate(rows: np.ndarray, squares: np.ndarray, side: Constant, outside: np.ndarray, to: np.ndarray) -> None:
+def locate(rows: np.ndarray, squares: np.ndarray, side: int, outside: np.ndarray, to: np.ndarray) -> None:
     """Note the address of each pixel in these squares. If `rows` are too few for all pixels, they are a ring."""
     origin, elsewhere, pitch = np.int64(rows.ctypes.data), np.int64(outside.ctypes.data), rows.strides[0]
     for at in range(len(squares)):
         first, height, width, y, x = squares[at, 0], squares[at, 1], squares[at, 2], squares[at, 3], squares[at, 4]
-        for i in range(len(side)):
+        for i in range(side):
             start = (first + (y + i) * width + x) % len(rows)
-            if 0 <= y + i < height and x >= 0 and x + len(side) <= width and start + len(side) <= len(rows):
-                for j in range(len(side)):
-                    to[at, i * len(side) + j] = origin + (start + j) * pitch
+            if 0 <= y + i < height and x >= 0 and x + side <= width and start + side <= len(rows):
+                for j in range(side):
+                    to[at, i * side + j] = origin + (start + j) * pitch
             else:
-                for j in range(len(side)):
+                for j in range(side):
                     inside = 0 <= y + i < height and 0 <= x + j < width
-                    to[at, i * len(side) + j] = origin + (start + j) % len(rows) * pitch if inside else elsewhere
+                    to[at, i * side + j] = origin + (start + j) % len(rows) * pitch if inside else elsewhere
 
 
 @compiled

@@ -56,49 +56,49 @@ def transform_input(span: int, pixels: Array, tile: Integer, spare: Array, squar
 
 
 @vectorised
-def transform_output(
+def transform_columns(span: int, stride: int, products: Array, tile: Integer, spare: Array) -> None:
+    """The first half of the way back, from a panel of a tile's `products` to `spare`."""
+    for x in tile.loop(span):
+        for vector in tile.loop(PANEL // LANES):
+            places = [(vector * LANES + (x + y * span) * PANEL) * 4 for y in range(span)]
+            column = _output_line([(products[tile] + place).load() for place in places], stride)
+            for place, value in zip(places, column, strict=False):
+                (spare + place).store(value)
+
+
+@vectorised
+def finish_rows(
     span: int,
     stride: int,
-    side: int,
-    products: Array,
+    window: int,
+    spare: Array,
     tile: Integer,
     panel: Integer,
-    spare: Array,
     edges: Array,
     bias: Array,
     floor: Array,
     pixels: Array,
 ) -> None:
-    """From a panel of a tile's `products` to its `side`² `pixels`: pooled, if they are fewer, shifted and rectified."""
-    loop, least = tile.loop, floor.load_repeated()
+    """The second half, to the tile's `pixels`, by address. They are pooled in windows of that side, if it is 2."""
+    side, least = stride // window, floor.load_repeated()
 
-    def at(y: Integer | int, x: Integer | int, vector: Integer) -> Integer:
-        return (vector * LANES + y * span * PANEL + x * PANEL) * 4
+    def row(y: Integer, vector: Integer) -> list[Vector]:
+        places = [(vector * LANES + (y * span + x) * PANEL) * 4 for x in range(span)]
+        return _output_line([(spare + place).load() for place in places], stride)
 
-    def line(y: Integer, vector: Integer) -> list[Vector]:
-        return _output_line([(spare + at(y, x, vector)).load() for x in range(span)], stride)
-
-    def pooled(first: Vector, second: Vector, edge: Integer | int) -> Vector:
+    def greater(first: Vector, second: Vector, edge: Integer | int) -> Vector:
         return first.maximum(second + edges[tile, edge].load_repeated())
 
-    for column in loop(span):
-        for vector in loop(PANEL // LANES):
-            sums = [(products[tile] + at(y, column, vector)).load() for y in range(span)]
-            for y, value in enumerate(_output_line(sums, stride)):
-                (spare + at(y, column, vector)).store(value)
-    for row in loop(side):
-        places = [pixels[tile, row * side + x].load_integer() for x in range(side)]
-        for vector in loop(PANEL // LANES):
-            if side == stride:
-                values = line(row, vector)
-            else:
-                upper, lower = line(row * 2, vector), line(row * 2 + 1, vector)
-                values = [pooled(*pair, row + side) for pair in zip(upper, lower, strict=True)]
-                values = [pooled(values[2 * x], values[2 * x + 1], x) for x in range(side)]
-            channel = panel * PANEL + vector * LANES
+    for y in tile.loop(side):
+        addresses = [pixels[tile, y * side + x].load_integer() for x in range(side)]
+        for vector in tile.loop(PANEL // LANES):
+            values, channel = row(y * window, vector), panel * PANEL + vector * LANES
+            if window == 2:
+                values = [greater(*pair, y + side) for pair in zip(values, row(y * 2 + 1, vector), strict=True)]
+                values = [greater(values[2 * x], values[2 * x + 1], x) for x in range(side)]
             shift = bias[channel].load()
-            for place, value in zip(places, values, strict=True):
-                (place + channel * 4).store((value + shift).maximum(least))
+            for address, value in zip(addresses, values, strict=True):
+                (address + channel * 4).store((value + shift).maximum(least))
 
 
 def _points(span: int) -> list[float]:

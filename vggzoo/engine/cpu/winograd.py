@@ -19,11 +19,12 @@ from vggzoo.engine.cpu.products import multiply
 from vggzoo.engine.cpu.rounding import round_tile
 from vggzoo.engine.cpu.simd import LANES, Constant, constant
 from vggzoo.engine.cpu.tiles import READS, WRITES, keep_ahead, list_tiles, locate, mark_edges
-from vggzoo.engine.cpu.transforms import transform_input, transform_output
+from vggzoo.engine.cpu.transforms import finish_rows, transform_columns, transform_input
 from vggzoo.parallel import Team
 
 _BAND_BYTES = 2**21
 _TILES_WORTH_A_THREAD = 24
+_UNPOOLED, _POOLED = constant(1), constant(2)
 _BUFFERS, _RINGS = Scratch(), Scratch()
 
 
@@ -64,7 +65,7 @@ class Winograd:
             ((max(vectors, PANEL // LANES), points | 1, LANES), np.float32),
             ((math.ceil(points / LANES) * LANES, LANES), np.float32),
         )
-        layer = self.filters, *map(constant, (self.span, self.stride, self.side)), self.group, self.bias, self.relu
+        layer = self.filters, *map(constant, (self.span, self.stride)), self.group, self.bias, self.relu, self.pool
         with _BUFFERS.lend(*kinds) as buffers:
             _convolve(source, tiles[part], panels.start, panels.stop, *layer, *buffers, target)
 
@@ -106,10 +107,10 @@ def _convolve(
     filters: np.ndarray,
     span: Constant,
     stride: Constant,
-    side: Constant,
     group: int,
     bias: np.ndarray,
     relu: bool,
+    pool: bool,
     factors: np.ndarray,
     products: np.ndarray,
     spare: np.ndarray,
@@ -127,15 +128,19 @@ def _convolve(
 
     for start in range(0, len(tiles), size):
         chunk = tiles[start : start + size]
-        locate(source, chunk[:, READS], span, padding, inputs)
+        locate(source, chunk[:, READS], len(span), padding, inputs)
         for tile in range(len(chunk)):
             transform_input(span, inputs, tile, unrounded, squares, factors)
             if factors.itemsize == 2:
                 round_tile(span, unrounded, squares, factors, notes, tile)
-        locate(target, chunk[:, WRITES], side, discard, outputs)
-        if len(side) < len(stride):
+        locate(target, chunk[:, WRITES], len(stride) >> pool, discard, outputs)
+        if pool:
             mark_edges(chunk[:, READS], len(span), edges)
         for panel in range(first_panel, end_panel):
             multiply(factors, notes, math.ceil(len(chunk) / group), filters, panel, steps, products)
             for tile in range(len(chunk)):
-                transform_output(span, stride, side, products, tile, panel, spare, edges, bias, floor, outputs)
+                transform_columns(span, stride, products, tile, spare)
+                if pool:
+                    finish_rows(span, stride, _POOLED, spare, tile, panel, edges, bias, floor, outputs)
+                else:
+                    finish_rows(span, stride, _UNPOOLED, spare, tile, panel, edges, bias, floor, outputs)
