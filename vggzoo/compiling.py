@@ -13,6 +13,7 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
+from numba.extending import register_jitable
 
 _TARGET = cpu_target.target_context.codegen().magic_tuple()  # the platform, the processor's name and its features
 CPU_FEATURES = frozenset(feature[1:] for feature in _TARGET[2].split(",") if feature.startswith("+"))
@@ -30,6 +31,11 @@ def compiled(function: Callable[..., Any]) -> Any:
     with suppress(RuntimeError):  # neither the package nor the user's cache folder can be written to
         dispatcher._cache = _CheckedCache(function)
     return dispatcher
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """For a function that only `compiled` ones call. It compiles sooner, having no way in from Python."""
+    return register_jitable(error_model="numpy")(function)
 
 
 class _CheckedCache(FunctionCache):

@@ -58,8 +58,10 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     """`auto` is bf16 where the device multiplies it natively, and otherwise fp32. fp16 overflows on 0–255 input."""
     if precision == "auto":
         return torch.bfloat16 if _has_bf16(device) else torch.float32
+    if precision == "int16":
+        raise SettingError("int16 is for running a VGG on an x86 processor with AVX2. Here, give auto, fp32 or bf16.")
     if precision not in PRECISIONS:
-        raise SettingError(f'The precision must be auto, fp32 or bf16, not "{precision}".')
+        raise SettingError(f'The precision must be auto, fp32, bf16 or int16, not "{precision}".')
     return PRECISIONS[precision]
 
 

@@ -11,12 +11,14 @@ import pytest
 import torch
 from narrow_nets import ZOO, seeded
 from PIL import Image
+from torch import nn
 
 from tests import plain
+from vggzoo import accelerate
 from vggzoo.data.images import UnreadableImage, read_image
 from vggzoo.engine.build import backend_for, build_engine
 from vggzoo.engine.cpu import winograd
-from vggzoo.engine.cpu.isa import this_processor
+from vggzoo.engine.cpu.isa import PORTABLE, this_processor
 from vggzoo.engine.engine import in_processes, in_threads
 from vggzoo.engine.lower import plan_for
 from vggzoo.errors import SettingError
@@ -141,19 +143,45 @@ def test_the_default_on_a_cpu_is_close_and_exactly_the_same_in_any_batch(monkeyp
         np.testing.assert_equal(outputs(engine, PICTURES[::-1], flip=False, pooled=False), alone[::-1])
 
 
-@pytest.mark.parametrize("layer", ["relu2_2", "relu5_3", "relu7"])
-def test_channels_of_very_different_sizes_cost_no_accuracy(layer):
-    """Batch norm leaves them so, and so does the normalised VGG of style transfer. Here the net's function stays."""
+@pytest.mark.parametrize(
+    ("layer", "dead", "activation"),
+    [
+        *((layer, 0, nn.ReLU) for layer in ("relu2_2", "relu5_3", "relu7")),
+        ("relu7", 0.6, nn.ReLU),
+        ("relu7", 0, nn.GELU),
+    ],
+)
+def test_channels_of_very_different_sizes_cost_no_accuracy(layer, dead, activation):
+    """Batch norm leaves them so, and so does the normalised VGG of style transfer. Pruning leaves many dead."""
     model, random = seeded("vgg_narrow_d"), torch.Generator().manual_seed(0)
+    for index, one in enumerate(model.features):
+        model.features[index] = activation() if isinstance(one, nn.ReLU) else one
     with torch.no_grad():
-        for first, second in pairwise(one for one in model.modules() if isinstance(one, torch.nn.Conv2d)):
+        for first, second in pairwise(one for one in model.modules() if isinstance(one, nn.Conv2d)):
             gains = (2 * torch.randn(len(first.bias), generator=random)).exp()
-            first.weight *= gains[:, None, None, None]
-            first.bias *= gains
             second.weight /= gains[:, None, None]
+            gains[: int(dead * len(gains))] = 0
+            first.weight *= gains[:, None, None, None] / (1 - dead) ** 0.5
+            first.bias *= gains
     exact, default = (build_engine(model, layer, "cpu", precision) for precision in ("fp32", "auto"))
     [expected], [actual] = (outputs(one, PICTURES[1:2], flip=False, pooled=False) for one in (exact, default))
     assert plain.cosine(actual, expected) > 0.99999
+
+
+def test_bands_of_a_picture_in_unlike_units_keep_their_digits():
+    model, units = seeded("vgg_narrow_a", in_chans=64), torch.logspace(-3, 3, 64)[:, None, None]
+    model.features[0].weight.data /= units
+    x = units * torch.rand(1, 64, 40, 50, generator=torch.Generator().manual_seed(0))
+    assert plain.cosine(accelerate(model, device="cpu")(x), model(x).detach()) > 0.99999
+
+
+def test_the_precision_that_is_recorded_can_be_asked_for(monkeypatch):
+    model = seeded("vgg_narrow_a")
+    recorded = build_engine(model, "relu7", "cpu").precision
+    assert build_engine(model, "relu7", "cpu", recorded).precision == recorded
+    monkeypatch.setattr("vggzoo.engine.build.this_processor", lambda: PORTABLE)
+    with pytest.raises(SettingError, match="x86 processor with AVX2"):
+        build_engine(model, "relu7", "cpu", "int16")
 
 
 def test_results_keep_their_order_around_unreadable_items(engine_for):

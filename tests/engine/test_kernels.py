@@ -52,7 +52,7 @@ def convolution(inputs, outputs, side, **options):
 
 def kernel_for(layer, numbers, span=None):
     outputs, inputs = layer.weight.shape[:2]
-    return pack.kernel_for(layer, numbers, span, (torch.ones(inputs), torch.ones(outputs)))
+    return pack.kernel_for(layer, ISA.fp32 if inputs == 3 else numbers, span, (torch.ones(inputs), torch.ones(outputs)))
 
 
 def random_maps(sizes, channels, zeros_below=0):
@@ -146,7 +146,7 @@ _PIXELS = {
     inputs=st.sampled_from([64, 512]),
     channels=st.sampled_from([*_CHANNELS]),
     pixels=st.sampled_from([*_PIXELS]),
-    size=st.sampled_from([1, 255, -255, 1e20, 1e30, 1e-20, 1e-28]) | st.floats(-25, 25).map(lambda power: 10**power),
+    size=st.sampled_from([1, 255, -255, 1e20, 1e31, 1e-20, 1e-28]) | st.floats(-25, 25).map(lambda power: 10**power),
 )
 @example(512, "equal", "constant", 1e20)
 @example(64, "two steps", "constant", 255)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageColor, ImageDraw
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -33,6 +33,15 @@ def test_real_descriptors_match_the_plain_net_at_each_precision(net_d, real_data
         rows = Extractor(device="cpu", precision=precision).transform(sources)
         assert (rows.dtype, rows.shape) == (np.float32, (len(sources), 4096))
         assert (rows * expected).sum(axis=1).min() >= bound
+
+
+def test_the_hardest_pictures_known_stay_close_to_fp32():
+    """In a large, fine checkerboard every tile is rounded alike, and the descriptor itself is small."""
+    cases = [(4, "magenta", "lime"), (3, "white", "red"), (8, "black", "white")]
+    cells = np.indices((768, 768))
+    boards = [np.uint8([*map(ImageColor.getrgb, colours)])[(cells // side).sum(axis=0) % 2] for side, *colours in cases]
+    default, exact = (Extractor(scales=[768], flip=False, device="cpu", precision=one) for one in ("auto", "fp32"))
+    assert (default.transform(boards) * exact.transform(boards)).sum(axis=1).min() >= 0.9999
 
 
 @pytest.mark.parametrize(("combine", "flip"), [("stack", True), ("mean", False)])

@@ -51,7 +51,7 @@ class Flags:
         Option(metavar="BLACK,WHITE", help="For more than 8 bits, such as 0,4095.  [default: found from the pictures]"),
     ] = None
     device: Annotated[str, Option(help="cpu, cuda, cuda:1 or mps; auto takes the best present.")] = "auto"
-    precision: Annotated[str, Option(metavar="auto|fp32|bf16", help="auto is 16 bits where that is quicker.")] = "auto"
+    precision: Annotated[str, Option(metavar="auto|fp32|bf16|int16", help="auto is the quickest.")] = "auto"
 
     @property
     def list_options(self) -> Any:

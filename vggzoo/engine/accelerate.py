@@ -23,7 +23,7 @@ def accelerate(model: nn.Module, *, device: str | None = None, precision: str = 
     Args:
         model: One of our VGGs, timm's or torchvision's. A `forward` or fc layers of its own still run in torch.
         device: Where the work is done: "cpu", "cuda" and so on. By default the model's own.
-        precision: "fp32", "bf16", or "auto" for 16 bits where the device is quicker in them.
+        precision: "fp32", "bf16", "int16", or "auto" for the quickest. On most x86 processors, "bf16" gives int16.
 
     Returns:
         A module that gives what `model` gives in eval mode. It has no gradients.

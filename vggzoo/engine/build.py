@@ -56,7 +56,7 @@ def _dense(model: Any, layer: str | None, device: torch.device, precision: str) 
 
 
 def _whole(model: Any, layer: str | None, device: torch.device, precision: str) -> tuple[Backend, str, int, str, int]:
-    precision = "fp32" if precision == "auto" else precision  # what bf16 costs is measured for VGG only
+    precision = "fp32" if precision == "auto" else precision  # what 16 bits cost is measured for VGG only
     gain, shift = input_scaling(model)
     mixing = np.diag(gain) if len(gain) == 3 else LUMA[:, None] * gain
     backend = GenericBackend(model, bool(layer), mixing, shift, device, choose_dtype(precision, device))
@@ -65,9 +65,9 @@ def _whole(model: Any, layer: str | None, device: torch.device, precision: str) 
 
 def backend_for(plan: Plan, device: torch.device, precision: str) -> tuple[Backend, str]:
     """The backend, and the precision that it computes in."""
-    dtype, isa = choose_dtype(precision, device), this_processor()
-    if device.type == "cpu" and (numbers := isa.formats.get(precision)):
+    if device.type == "cpu" and (numbers := this_processor().formats.get(precision)):
         return pack(plan, numbers), numbers.name
+    dtype = choose_dtype(precision, device)
     return TorchBackend(plan, device, dtype), "bf16" if dtype == torch.bfloat16 else "fp32"
 
 

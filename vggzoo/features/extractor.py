@@ -28,7 +28,7 @@ class Extractor(TransformerMixin, BaseEstimator):
         pixel_range: The values that are black and white in pictures of more than 8 bits a sample, such as (0, 4095).
             By default `fit` finds them, or else each `transform` does in the pictures that it is given.
         device: "cpu", "cuda", "cuda:1", "mps", or "auto" for the best present.
-        precision: "fp32", "bf16", or "auto" for 16 bits where the device is quicker in them.
+        precision: "fp32", "bf16", "int16", or "auto" for the quickest. On most x86 processors, "bf16" gives int16.
 
     Example:
         >>> descriptors = vggzoo.Extractor().transform(["photo.jpg"])  # (1, 4096)

@@ -32,6 +32,8 @@ class NumberFormat:
 
     name: ClassVar[str] = "fp32"
     dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    rounds: ClassVar[bool] = False
+    """Whether its numbers are integers, with scales."""
     per_lane: ClassVar[int] = 1
     """How many numbers a four-byte lane holds, and so how many inputs one step of a product takes."""
     order: ClassVar[np.ndarray] = np.arange(LANES)
@@ -56,7 +58,7 @@ class Int16(NumberFormat):
     vnni: bool = False
     """Whether one instruction multiplies and adds."""
 
-    name, dtype, per_lane = "int16", np.dtype(np.int16), 2
+    name, dtype, rounds, per_lane = "int16", np.dtype(np.int16), True, 2
     order = np.arange(2 * LANES).reshape(-1, 2, 4).swapaxes(0, 1).ravel()  # what x86 does in one instruction
 
     def interleave(self, rows: Sequence[Vector]) -> Sequence[Vector]:
@@ -80,9 +82,11 @@ class InstructionSet:
     @property
     def formats(self) -> dict[str, NumberFormat]:
         """By `--precision`. For any that is missing, torch does the work."""
-        formats = {"auto": self.int16 or self.fp32, "fp32": self.fp32}
+        if not self.int16:
+            return dict.fromkeys(("auto", "fp32"), self.fp32)
         # int16 is both quicker and closer than bf16. But only torch can use Intel's matrix unit, if that is asked for.
-        return formats | ({"bf16": self.int16} if self.int16 and "amx-bf16" not in self.needs else {})
+        names = ("auto", "int16") if "amx-bf16" in self.needs else ("auto", "int16", "bf16")
+        return {"fp32": self.fp32} | dict.fromkeys(names, self.int16)
 
 
 _NARROW, _NARROW_INT16 = NumberFormat((6, 16), (2, 48)), Int16((6, 16), (2, 32))  # 16 registers of 8 lanes

@@ -28,20 +28,23 @@ Gains = tuple[Tensor, Tensor]
 
 def pack(plan: Plan, numbers: NumberFormat) -> CpuBackend:
     kernels: list[Kernel] = []
-    units, outputs, after = [], [], torch.ones(len(plan.gain))
-    balance = _balance(plan.steps) if numbers.name == "int16" else {}
+    units, outputs, balance = [], [], _balance(plan.steps) if numbers.rounds else {}
+    gains = padded = torch.ones(len(plan.gain))  # of the latest convolution's channels
+    is_balanced = False
     for index, step in enumerate(plan.steps):
-        before = after
+        # Only balanced inputs can be rounded safely. The picture's are not, and edge filters need the digits too.
+        before, own_numbers = padded, numbers if is_balanced else this_processor().fp32
         if isinstance(step, Convolution):
-            own = balance.get(index, torch.ones(len(step.bias)))
-            after = nn.functional.pad(own, (0, -len(own) % PANEL), value=1)
-            step = step.padded(len(before), len(after))
+            gains, is_balanced = balance.get(index, torch.ones(len(step.bias))), index in balance
+            padded = nn.functional.pad(gains, (0, -len(gains) % PANEL), value=1)
+            step = step.padded(len(before), len(padded))
         last, is_kept = kernels[-1] if kernels else None, index - 1 in plan.outputs
         if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d) and not (last.pool or is_kept):
             kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
         else:
-            kernels.append(kernel_for(step, numbers, _span(step, plan.steps[:index], numbers), (before, after)))
-            units.append(1 / own.numpy())
+            span = _span(step, plan.steps[:index], own_numbers)
+            kernels.append(kernel_for(step, own_numbers, span, (before, padded)))
+            units.append(1 / gains.numpy())
         outputs += [len(kernels) - 1] * (index in plan.outputs)
     return CpuBackend(plan.gain, plan.shift, kernels, units, outputs)
 
@@ -57,14 +60,21 @@ def _balance(steps: Sequence[Step]) -> dict[int, Tensor]:
     sizes, uses, size = {}, {}, None
     for index, step in convolutions.items():  # mean squares, if all inputs were independent
         squares = torch.linalg.vector_norm(step.weight, dim=(2, 3)).double() ** 2
-        sizes[index] = size = (squares.sum(1) if size is None else squares @ size) + step.bias.relu().double() ** 2
+        size, biases = squares.sum(1) if size is None else squares @ size, step.bias.double() ** 2
+        # The picture's range is unknown, but no layer is likely to be mostly its biases.
+        sizes[index] = size = size * _median(biases / size).clamp(min=1) + biases * (step.bias > 0)
         uses[index] = (1 / size).nan_to_num(posinf=0) @ squares
     gains = {}
     for index, following in pairwise(convolutions):
         if all(isinstance(step, _SCALE_FREE) for step in steps[index + 1 : following]):
             powers = (uses[following] / sizes[index]).log2() / 4
-            gains[index] = 2 ** (powers - powers.nanmedian()).nan_to_num().clamp(-20, 20).round().float()
+            gains[index] = 2 ** (powers - _median(powers)).nan_to_num().clamp(-20, 20).round().float()
     return gains
+
+
+def _median(by_channel: Tensor) -> Tensor:
+    """Without the channels that are dead or unused, which may be most."""
+    return by_channel.nan_to_num(torch.nan, torch.nan, torch.nan).nanmedian().nan_to_num()
 
 
 def _span(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | None:
@@ -73,10 +83,10 @@ def _span(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | N
         return None
     if step.side == 1:
         return None if any(isinstance(one, Stretch) for one in earlier) else 2  # fc7 and fc8 have zeros to skip
-    # Eight takes a fifth fewer multiplications than six, and nearly twice the memory for its filters. The last block's
-    # small maps would leave its tiles half empty. In int16 the fourth would gain 3% of the time, for 37 MB and thrice
-    # the error.
-    return 8 if stride(earlier) < (8 if numbers.name == "int16" else 16) else 6
+    # Eight takes a fifth fewer multiplications than six, but the fifth block's small maps would leave its tiles half
+    # empty. In int16, the second block and the fourth would each gain 3% of the net's time. The second would triple
+    # the worst error, which is on fine checkerboards, and the fourth's filters would take 37 MB more.
+    return 8 if stride(earlier) in ((1, 4) if numbers.rounds else (1, 2, 4, 8)) else 6
 
 
 def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains) -> Kernel:
@@ -105,8 +115,6 @@ def _panels(layer: Convolution, width: int, gains: Gains) -> Iterator[np.ndarray
 
 def _winograd(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains) -> Winograd:
     outputs, inputs = layer.weight.shape[:2]
-    # The picture's three channels are multiplied in fp32: it costs little, and edge filters need the digits.
-    numbers = this_processor().fp32 if inputs % PANEL else numbers
     filters = allocate(filters_shape(outputs, span**2, inputs, numbers), numbers.dtype)
     transform, width = torch.from_numpy(filter_transform(span, layer.side)).float(), numbers.product_tile[1]
     for packed, panel in zip(filters, _panels(layer, PANEL, gains), strict=True):
@@ -122,7 +130,7 @@ def _sparse(layer: Convolution, numbers: NumberFormat, gains: Gains) -> Sparse:
     # The kernel's interleaving puts the channels back in order.
     order = np.arange(width).reshape(-1, len(numbers.order))[:, numbers.order.argsort()].ravel()
     for index, panel in enumerate(_panels(layer, width, gains)):
-        if numbers.name == "int16":
+        if numbers.rounds:
             panel, scales[index * width :][:width] = round_weights(panel.reshape(len(panel), -1).T)
             panel = panel.T
         # The last panel repeats its last channel to fill up; those outputs are dropped.

@@ -18,12 +18,12 @@ def filters_shape(outputs: int, points: int, inputs: int, numbers: NumberFormat)
     In int16, two more steps hold each channel's scale and its own products, negated.
     """
     width, steps = numbers.product_tile[1], inputs // numbers.per_lane
-    return outputs // PANEL, points, PANEL // width, steps + 2 * (numbers.name == "int16"), width, numbers.per_lane
+    return outputs // PANEL, points, PANEL // width, steps + 2 * numbers.rounds, width, numbers.per_lane
 
 
 def pack_filters(weights: np.ndarray, panel: np.ndarray) -> None:
     """From (points, parts, inputs, a part's channels) into one panel of `filters_shape`."""
-    if panel.dtype == np.float32:
+    if not format_of(panel).rounds:
         panel[..., 0] = weights
         return
     rounded, panel.view(np.float32)[:, :, -2, :, 0] = round_weights(weights)
@@ -79,4 +79,4 @@ def multiply(
                 by_column = [weight(steps, column) for column in columns]
                 for (row, column), total in zip(cells, sums, strict=True):
                     place = products[group * rows + row] + (point * PANEL + part * width + column * LANES) * 4
-                    place.store(numbers.scaled(total, by_row[row], by_column[column]))
+                    place.store(numbers.scaled(total, by_column[column], by_row[row]))

@@ -10,16 +10,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vggzoo.compiling import compiled
+from vggzoo.compiling import subroutine
 from vggzoo.engine.cpu.isa import format_of
 from vggzoo.engine.cpu.simd import LANES, VECTOR, Array, Constant, Integer, Vector, reduce_lanes, vectorised
 
-_MOST = 16350 if format_of(np.empty(0, np.int16)).folded else 32700  # folded products add an input to a weight
-_INPUT_NORM = 46000
+# Just under 2¹⁵, or under half of that where folded products add an input to a weight.
+_MOST = 16350 if format_of(np.empty(0, np.int16)).folded else 32700
+_INPUT_NORM = 46000  # just under the root of 2³¹. The weights' norm takes what is left
 _LEAST_NORM = 1e-33  # so that the inverse of a scale is finite
+_LOST_SQUARES, _ENOUGH_SQUARES = 1e-33, 1e-18
+"""More than a row's squares that are too small for fp32 can add up to, and a sum beside which that is nothing."""
 
-SCALES, GAINS, OWN_PRODUCTS = range(3)
-"""A tile's notes, by point: what its row was divided by, the inverse of that, and what folding must take away."""
+NOTES = 5
+SCALES, INVERSES, OWN_PRODUCTS, SQUARES, GREATEST_LANES = range(NOTES)
+"""A tile's notes on its row at each point: what it was divided by, and 1 over that; the int32 that folding must take
+away; and its sum of squares, in all and in the lane where that is greatest."""
 
 
 def round_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -30,38 +35,39 @@ def round_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(invalid="ignore"):  # a NaN stays in the scale
         unit = weights / largest
         norms = np.sqrt(np.einsum("...ij,...ij->...j", unit, unit, dtype=np.float64))[..., None, :]
-        gains = np.minimum(most_norm / norms.clip(1), _MOST).astype(np.float32)
-        return np.rint(np.multiply(unit, gains, out=unit), out=unit).astype(np.int16), (largest / gains)[..., 0, :]
+        inverses = np.minimum(most_norm / norms.clip(1), _MOST).astype(np.float32)
+        return np.rint(np.multiply(unit, inverses, out=unit), out=unit).astype(np.int16), (largest / inverses)[
+            ..., 0, :
+        ]
 
 
-@compiled
+@subroutine
 def input_scale(squares: float) -> float:
     """What a row is divided by, if only the sum of its squares is known."""
     return (np.sqrt(squares) + _LEAST_NORM) / _MOST
 
 
-@compiled
+@subroutine
 def round_tile(
     span: Constant, unrounded: np.ndarray, squares: np.ndarray, factors: np.ndarray, notes: np.ndarray, tile: int
 ) -> None:
     """From a transformed tile, (vectors, points, lanes), and its `squares`, summed over vectors."""
     _sum_and_greatest_lane(squares, notes, tile)
     _choose_scales(len(span) ** 2, unrounded, notes, tile)
-    _round(span, unrounded, squares, factors, notes, tile)
+    _round(span, unrounded, squares, factors, notes, tile)  # which reuses `squares`
 
 
-@compiled
+@subroutine
 def _choose_scales(points: int, unrounded: np.ndarray, notes: np.ndarray, tile: int) -> None:
-    """In place of the sums of squares and their greatest lanes."""
     ordinary, overflowed = False, False
     for point in range(points):
-        total, greatest = notes[tile, SCALES, point], notes[tile, GAINS, point]
-        ordinary |= total > 1e-18
+        total, greatest = notes[tile, SQUARES, point], notes[tile, GREATEST_LANES, point]
+        ordinary |= total > _ENOUGH_SQUARES
         overflowed |= total == np.inf
-        # No element's square exceeds its lane's sum. What is added outweighs any that were too small for fp32.
-        bound = np.maximum(total * np.float32((_MOST / _INPUT_NORM) ** 2), greatest) + np.float32(1e-33)
+        # No element's square exceeds its lane's sum.
+        bound = np.maximum(total * np.float32((_MOST / _INPUT_NORM) ** 2), greatest) + np.float32(_LOST_SQUARES)
         notes[tile, SCALES, point] = np.sqrt(bound) * np.float32(1 / _MOST)
-    if overflowed or not ordinary:
+    if overflowed or not ordinary:  # fp32 cannot hold the squares
         for point in range(points):
             in_double = 0.0
             for vector in range(len(unrounded)):
@@ -69,32 +75,32 @@ def _choose_scales(points: int, unrounded: np.ndarray, notes: np.ndarray, tile: 
                     in_double += np.float64(unrounded[vector, point, lane]) ** 2
             notes[tile, SCALES, point] = input_scale(in_double)
     for point in range(points):
-        notes[tile, GAINS, point] = np.float32(1) / notes[tile, SCALES, point]
+        notes[tile, INVERSES, point] = np.float32(1) / notes[tile, SCALES, point]
 
 
 @vectorised
 def _sum_and_greatest_lane(squares: Array, notes: Array, tile: Integer) -> None:
-    _reduce(squares, Vector.__add__, notes[tile, SCALES])
-    _reduce(squares, Vector.maximum, notes[tile, GAINS])
+    _reduce(squares, Vector.__add__, notes[tile, SQUARES])
+    _reduce(squares, Vector.maximum, notes[tile, GREATEST_LANES])
 
 
 @vectorised
-def _round(span: int, unrounded: Array, spare: Array, factors: Array, notes: Array, tile: Integer) -> None:
+def _round(span: int, unrounded: Array, by_lane: Array, factors: Array, notes: Array, tile: Integer) -> None:
     """A lane takes the same lane of two vectors. `products.pack_filters` pairs the weights to match."""
     loop, numbers = tile.loop, format_of(factors)
     for y in loop(span):
         points, own = [y * span + x for x in range(span)], [tile.zeros()] * span
-        gains = [notes[tile, GAINS, point].load_repeated() for point in points]
+        inverses = [notes[tile, INVERSES, point].load_repeated() for point in points]
         for step in loop(unrounded.shape[0] // 2, own):
             for x, point in enumerate(points):
-                low, high = ((unrounded[step * 2 + half] + point * VECTOR).load() * gains[x] for half in (0, 1))
+                low, high = ((unrounded[step * 2 + half] + point * VECTOR).load() * inverses[x] for half in (0, 1))
                 (factors[point, tile] + step * VECTOR).store(pairs := low.rounded_with(high))
                 own[x] = numbers.multiply_add(own[x], pairs, pairs.odd_lanes())
         if numbers.folded:
             for point, products in zip(points, own, strict=True):
-                (spare + point * VECTOR).store(products)
+                (by_lane + point * VECTOR).store(products)
     if numbers.folded:
-        _reduce(spare, Vector.plus_int32, notes[tile, OWN_PRODUCTS])
+        _reduce(by_lane, Vector.plus_int32, notes[tile, OWN_PRODUCTS])
 
 
 def _reduce(vectors: Array, combine: Callable[[Vector, Vector], Vector], results: Integer) -> None:

@@ -38,21 +38,21 @@ class Sparse:
         group = numbers.sparse_tile[0]
         most, windows = _MOST_GROUPS * group, _windows(source, side)
         target = Maps.empty(source.sizes - (side - 1), len(self.bias))
-        scales = _scales(source.rows, windows) if numbers.name == "int16" else np.ones(len(windows), np.float32)
+        scales = _scales(source.rows, windows) if numbers.rounds else np.ones(len(windows), np.float32)
 
         @np.errstate(invalid="ignore", over="ignore")  # outputs that are not finite are reported where they are used
         def convolve(part: slice, panels: slice) -> None:
             weights, channels = self.weights[panels], slice(panels.start * width, panels.stop * width)
             for chunk in shares(part.stop - part.start, math.ceil((part.stop - part.start) / most)):
-                outputs, own = target.rows[part][chunk, channels], scales[part][chunk]
+                outputs, by_position = target.rows[part][chunk, channels], scales[part][chunk]
                 sums = allocate((len(weights), math.ceil(len(outputs) / group) * group, width), np.float32)
                 sums.fill(0)
-                steps = _list_steps(source.rows, windows[part][chunk], 1 / own, constant(group), weights)
+                steps = _list_steps(source.rows, windows[part][chunk], 1 / by_position, constant(group), weights)
                 _convolve(steps, constant(group), constant(width // LANES), weights, sums)
                 side_by_side = sums.view(f"{weights.dtype.kind}4").transpose(1, 0, 2).reshape(sums.shape[1], -1)
                 outputs[:] = side_by_side[: len(outputs), : outputs.shape[1]]
                 outputs *= self.scales[channels]
-                outputs *= own[:, None]
+                outputs *= by_position[:, None]
                 outputs += self.bias[channels]
                 if self.relu:
                     np.maximum(outputs, 0, out=outputs)
@@ -85,7 +85,7 @@ def _scales(inputs: np.ndarray, windows: np.ndarray) -> np.ndarray:
 
 @compiled
 def _list_steps(
-    inputs: np.ndarray, windows: np.ndarray, gains: np.ndarray, members: Constant, weights: np.ndarray
+    inputs: np.ndarray, windows: np.ndarray, inverses: np.ndarray, members: Constant, weights: np.ndarray
 ) -> _Steps:
     """The work for each tap, block and group in turn, in steps of one lane's worth of inputs.
 
@@ -104,9 +104,9 @@ def _list_steps(
             for group in range(groups):
                 for member in range(len(members)):
                     position = min(group * len(members) + member, len(windows) - 1)
-                    row, gain = inputs[windows[position, tap], first:], gains[position]
+                    row, inverse = inputs[windows[position, tap], first:], inverses[position]
                     for channel in range(length):
-                        rows[member, channel] = row[channel] if pair == 1 else np.rint(row[channel] * gain)
+                        rows[member, channel] = row[channel] if pair == 1 else np.rint(row[channel] * inverse)
                 count = 0
                 for channel in range(length):
                     either = False
@@ -172,9 +172,9 @@ def _add_rows(
         for address in chain(lists, (row + line for row in rows(step + _ROW_LEAD) for line in range(0, length, LINE))):
             address.prefetch(level=1)
         factors = [(values + (step * group + member) * 4).load_repeated() for member in range(group)]
-        own = rows(step)
+        now = rows(step)
         for vector in range(across // pair):
-            loaded = [(row + vector * VECTOR).load() for row in own]
+            loaded = [(row + vector * VECTOR).load() for row in now]
             for column, weight in enumerate(numbers.interleave(loaded), vector * pair):
                 for index, factor in zip(range(column, len(totals), across), factors, strict=True):
                     totals[index] = numbers.multiply_add(totals[index], factor, weight)

@@ -6,7 +6,7 @@ pixel among all the maps', the map's height and width, and its own top and left.
 
 import numpy as np
 
-from vggzoo.compiling import compiled
+from vggzoo.compiling import compiled, subroutine
 
 READS, WRITES = 0, 1
 
@@ -48,13 +48,13 @@ def keep_ahead(writes: np.ndarray, side: int, group: int, reads: np.ndarray, spa
     return earlier, most
 
 
-@compiled
+@subroutine
 def _pixels_above(square: np.ndarray, row: int) -> int:
     """Of all the maps, above that row of the square."""
     return square[0] + min(max(square[3] + row, 0), square[1]) * square[2]
 
 
-@compiled
+@subroutine
 def locate(rows: np.ndarray, squares: np.ndarray, side: int, outside: np.ndarray, to: np.ndarray) -> None:
     """Note the address of each pixel in these squares. If `rows` are too few for all pixels, they are a ring."""
     origin, elsewhere, pitch = np.int64(rows.ctypes.data), np.int64(outside.ctypes.data), rows.strides[0]
@@ -71,7 +71,7 @@ def locate(rows: np.ndarray, squares: np.ndarray, side: int, outside: np.ndarray
                     to[at, i * side + j] = origin + (start + j) % len(rows) * pitch if inside else elsewhere
 
 
-@compiled
+@subroutine
 def mark_edges(reads: np.ndarray, span: int, edges: np.ndarray) -> None:
     """For each pair of a tile's columns and then of its rows: minus infinity if its second lies outside the map."""
     pairs, margin = edges.shape[1] // 2, (span - edges.shape[1]) // 2

@@ -14,7 +14,7 @@ from operator import add
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
-from vggzoo.engine.cpu.isa import PANEL
+from vggzoo.engine.cpu.isa import PANEL, format_of
 from vggzoo.engine.cpu.simd import LANES, VECTOR, Array, Integer, Vector, vectorised
 
 # By span. With two points the transforms change nothing. With six, the usual ±1 and ±2 amplify rounding much more.
@@ -34,7 +34,7 @@ def transform_input(span: int, pixels: Array, tile: Integer, spare: Array, squar
 
     If those are integers, they stay in `spare`, (vectors, points, lanes), and their `squares` are summed over vectors.
     """
-    loop, vectors, is_rounded = tile.loop, spare.shape[0], factors.dtype != spare.dtype
+    loop, vectors, is_rounded = tile.loop, spare.shape[0], format_of(factors).rounds
     for column in loop(span):
         addresses = [pixels[tile, column + y * span].load_integer() for y in range(span)]
         for vector in loop(vectors):

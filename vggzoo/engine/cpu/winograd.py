@@ -16,7 +16,7 @@ from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.isa import PANEL, format_of
 from vggzoo.engine.cpu.ops import Kind, Maps, Scratch
 from vggzoo.engine.cpu.products import multiply
-from vggzoo.engine.cpu.rounding import round_tile
+from vggzoo.engine.cpu.rounding import NOTES, round_tile
 from vggzoo.engine.cpu.simd import LANES, Constant, constant
 from vggzoo.engine.cpu.tiles import READS, WRITES, keep_ahead, list_tiles, locate, mark_edges
 from vggzoo.engine.cpu.transforms import finish_rows, transform_columns, transform_input
@@ -75,12 +75,12 @@ def in_bands(layers: Sequence[Winograd], source: Maps, team: Team) -> Maps:
     # This runs under the interpreter's lock, with cold caches, so it leaves what it can to compiled code.
     sizes, tiles, last = source.sizes, [], layers[-1]
     for layer in layers:
-        sizes, own = list_tiles(sizes, layer.span, layer.stride, layer.pool, layer.ceil)
-        tiles.append(own)
+        sizes, listed = list_tiles(sizes, layer.span, layer.stride, layer.pool, layer.ceil)
+        tiles.append(listed)
     target, count, channels = Maps.empty(sizes, len(last.bias)), len(tiles[-1]), len(last.bias)
 
-    band = max(_BAND_BYTES // (last.stride**2 * channels * 4), last.chunk(channels)) * team.size
-    bands = math.ceil(count / band) if len(layers) > 1 else 1
+    in_a_band = max(_BAND_BYTES // (last.stride**2 * channels * 4), last.chunk(channels)) * team.size
+    bands = math.ceil(count / in_a_band) if len(layers) > 1 else 1
     ends = [np.append(np.arange(bands) * count // bands // last.group * last.group, count)]
     kinds: list[Kind] = []
     for at in reversed(range(len(layers) - 1)):
@@ -124,7 +124,7 @@ def _convolve(
     size = group * math.ceil(len(tiles) / group / math.ceil(len(tiles) / len(products)))  # so that no chunk is short
     factors[:, len(tiles) : size] = 0  # rows that only fill up a group
     inputs, outputs = np.zeros((size + 1, len(factors)), np.int64), np.zeros((size, len(factors)), np.int64)
-    notes, edges = np.zeros((size, 3, len(squares)), np.float32), np.zeros((size, len(stride)), np.float32)
+    notes, edges = np.zeros((size, NOTES, len(squares)), np.float32), np.zeros((size, len(stride)), np.float32)
 
     for start in range(0, len(tiles), size):
         chunk = tiles[start : start + size]
