@@ -51,8 +51,7 @@ class CpuBackend:
         return (stage for stage in stages if stage[0])
 
     def _run_stage(self, stage: range, pooled: bool, batch: list[_Item], team: Team) -> list[_Item]:
-        given = [item.pop() for item in batch]
-        maps = Maps.join(given) if stage.start else self._normalise(given)
+        maps = (Maps.join if stage.start else self._normalise)([item.pop() for item in batch])  # and lets go of them
         block: list[Winograd] = []
         for index in stage:
             if isinstance(kernel := self.kernels[index], Winograd):

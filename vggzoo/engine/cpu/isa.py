@@ -27,6 +27,8 @@ class NumberFormat:
     """The Winograd tiles that share each weight that is loaded, and their output channels."""
     sparse_tile: tuple[int, int]
     """The same for the positions of an fc layer."""
+    large_tile_blocks: tuple[int, ...] = (1, 2, 3, 4)
+    """The blocks of a net that take F(6×6), and not F(4×4). The fifth's small maps would leave its tiles half empty."""
     folded: int = 0
     """How many vectors in a row of a product's tile take their steps two at a time, as `products.py` explains."""
 
@@ -89,8 +91,10 @@ class InstructionSet:
         return {"fp32": self.fp32} | dict.fromkeys(names, self.int16)
 
 
-_NARROW, _NARROW_INT16 = NumberFormat((6, 16), (2, 48)), Int16((6, 16), (2, 32))  # 16 registers of 8 lanes
-_WIDE, _WIDE_INT16 = NumberFormat((6, 64), (3, 128)), Int16((6, 64), (3, 128))  # 32 registers of 16
+# In int16, large tiles in the second block would triple the worst error, which is on fine checkerboards. In the fourth
+# they take 37 MB more and save a sixth of its products, which is worth that only where products are slow.
+_NARROW, _NARROW_INT16 = NumberFormat((6, 16), (2, 48)), Int16((6, 16), (2, 32), (1, 3, 4))  # 16 registers of 8 lanes
+_WIDE, _WIDE_INT16 = NumberFormat((6, 64), (3, 128)), Int16((6, 64), (3, 128), (1, 3))  # 32 registers of 16
 _WIDE_VNNI, _AVX512_VNNI = replace(_WIDE_INT16, vnni=True), {"avx512bw", "avx512vnni"}
 PORTABLE = InstructionSet("portable", set(), _NARROW)  # Arm, and x86 before AVX2
 INSTRUCTION_SETS = (

@@ -83,10 +83,7 @@ def _span(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | N
         return None
     if step.side == 1:
         return None if any(isinstance(one, Stretch) for one in earlier) else 2  # fc7 and fc8 have zeros to skip
-    # Eight takes a fifth fewer multiplications than six, but the fifth block's small maps would leave its tiles half
-    # empty. In int16, the second block and the fourth would each gain 3% of the net's time. The second would triple
-    # the worst error, which is on fine checkerboards, and the fourth's filters would take 37 MB more.
-    return 8 if stride(earlier) in ((1, 4) if numbers.rounds else (1, 2, 4, 8)) else 6
+    return 8 if stride(earlier).bit_length() in numbers.large_tile_blocks else 6
 
 
 def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains) -> Kernel:
