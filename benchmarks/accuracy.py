@@ -50,8 +50,8 @@ def main(photos: str) -> None:
             vggzoo.Extractor(scales=[side], precision=one).transform(pictures) for one in ("auto", "fp32")
         )
         cosines = (unit(default) * unit(exact)).sum(axis=1)
-        rows.append([kind, str(side), f"{np.median(cosines):.6f}", f"{cosines.min():.6f}"])
-    print(markdown([f"{_COUNT} of each", "Q", "median cosine", "worst"], rows))
+        rows.append([kind, str(side), f"{cosines.min():.6f}"])
+    print(markdown([f"{_COUNT} of each", "Q", "worst cosine"], rows))
 
 
 if __name__ == "__main__":

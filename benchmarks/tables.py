@@ -50,15 +50,15 @@ def speed_table(results: dict[str, Any]) -> str:
 
 
 def peers_table(results: dict[str, Any]) -> str:
-    """Every peer, in the rows about D at Q=256."""
+    """Every peer's time over ours, in the rows about D at Q=256."""
+    titles = {"d-256": "default", "fp32": "fp32"} | {name: one.title for name, one in INSTRUCTION_SETS.items()}
+    columns = {title: results[name]["medians"] for name, title in titles.items() if name in results}
+    peers = dict.fromkeys(name for medians in columns.values() for name in medians if is_peer(name))
     rows = [
-        [result["title"], name, _amount(time, "ms"), f"{time / result['medians'][OURS]:.2f}×", f"{cosine:.6f}"]
-        for result in (results[row] for row in ("d-256", "fp32", *INSTRUCTION_SETS) if row in results)
-        for name, time in result["medians"].items()
-        if is_peer(name) or name == OURS
-        for cosine in [result["cosines"][name]]
+        [peer, *(f"{medians[peer] / medians[OURS]:.2f}×" if peer in medians else "" for medians in columns.values())]
+        for peer in peers
     ]
-    return markdown(["work", "contender", "a picture", "against ours", "worst cosine"], rows)
+    return markdown(["peer", *columns], rows)
 
 
 def released_tables(results: dict[str, Any]) -> list[str]:
