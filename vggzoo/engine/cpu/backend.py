@@ -51,7 +51,8 @@ class CpuBackend:
         return (stage for stage in stages if stage[0])
 
     def _run_stage(self, stage: range, pooled: bool, batch: list[_Item], team: Team) -> list[_Item]:
-        maps = (Maps.join if stage.start else self._normalise)([item.pop() for item in batch])  # and lets go of them
+        gather = Maps.join if stage.start else self._normalise
+        maps = gather([item.pop() for item in batch])  # the items let go of their copies
         block: list[Winograd] = []
         for index in stage:
             if isinstance(kernel := self.kernels[index], Winograd):

@@ -36,9 +36,8 @@ def round_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         unit = weights / largest
         norms = np.sqrt(np.einsum("...ij,...ij->...j", unit, unit, dtype=np.float64))[..., None, :]
         inverses = np.minimum(most_norm / norms.clip(1), _MOST).astype(np.float32)
-        return np.rint(np.multiply(unit, inverses, out=unit), out=unit).astype(np.int16), (largest / inverses)[
-            ..., 0, :
-        ]
+        unit *= inverses
+        return np.rint(unit, out=unit).astype(np.int16), (largest / inverses)[..., 0, :]
 
 
 @subroutine
