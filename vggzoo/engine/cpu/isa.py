@@ -91,7 +91,7 @@ class InstructionSet:
         return {"fp32": self.fp32} | dict.fromkeys(names, self.int16)
 
 
-# In int16, large tiles in the second block would triple the worst error, which is on fine checkerboards. In the fourth
+# In int16, large tiles in the second block would quadruple the worst error, that on fine checkerboards. In the fourth
 # they take 37 MB more and save a sixth of its products, which is worth that only where products are slow.
 _NARROW, _NARROW_INT16 = NumberFormat((6, 16), (2, 48)), Int16((6, 16), (2, 32), (1, 3, 4))  # 16 registers of 8 lanes
 _WIDE, _WIDE_INT16 = NumberFormat((6, 64), (3, 128)), Int16((6, 64), (3, 128), (1, 3))  # 32 registers of 16
