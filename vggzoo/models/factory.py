@@ -10,14 +10,17 @@ from timm.models import PretrainedCfg, adapt_input_conv, build_model_with_cfg, r
 from torch import Tensor, nn
 
 from vggzoo.errors import WeightsError
+from vggzoo.models.layers import named_layers
 from vggzoo.models.spec import Spec, Weights
 from vggzoo.models.vgg import LRN_GAIN, VGG, LocalResponseNorm, initialise
 from vggzoo.paper import WINDOW
 from vggzoo.weights.folder import weights_in
 from vggzoo.weights.hub import fetch_weights
-from vggzoo.weights.tensors import State, read_state
+from vggzoo.weights.tensors import State, read_state, trunk_of
+from vggzoo.weights.trunk import fetch_trunk
 
 _TORCHVISION = {"classifier.0": "pre_logits.fc1", "classifier.3": "pre_logits.fc2", "classifier.6": "head.fc"}
+_WHERE = "architecture", "source", "state_dict", "file", "hf_hub_id", "hf_hub_filename", "url"
 _COUNTER = "num_batches_tracked"  # older batch-norm checkpoints lack it, and no output depends on it
 
 
@@ -28,12 +31,13 @@ def build(spec: Spec, offered: Sequence[Weights], pretrained: bool, **options: A
     record = next((weights for weights in offered if weights.tag == config.tag and not config.source), None)
     implied = {"ceil_pooling": True} if record and record.ceil_pooling else {}
     options = implied | options
-    if options.get("features_only"):
+    if trunk := bool(options.get("features_only")):
         options["num_classes"] = 0
     construct: Any = VGG
     if pretrained:
-        state, source = _read(config, options.get("cache_dir"))
-        construct = partial(_filled, state, source, config, bool(record and record.derived and source == record.source))
+        state, source = _read(config, options.get("cache_dir"), trunk)
+        derived = bool(record and record.derived and source == record.source)
+        construct = partial(_filled, state, source, config, derived, trunk)
     taps = options.pop("out_indices", tuple(range(len(spec.blocks) + 1)))
     features = {"flatten_sequential": True, "out_indices": taps}
     model = build_model_with_cfg(construct, spec.name, False, model_cfg=spec, feature_cfg=features, **options)
@@ -41,15 +45,31 @@ def build(spec: Spec, offered: Sequence[Weights], pretrained: bool, **options: A
     return model
 
 
-def _read(config: PretrainedCfg, cache_dir: str | Path | None) -> tuple[State, str | Path]:
+def fill_trunk(model: Any, derived: bool) -> None:
+    """Give one of our VGGs or timm's, made on the meta device, the convolutions that its config names and no more."""
+    settings = {key: model.pretrained_cfg.get(key) for key in _WHERE}
+    config = PretrainedCfg(**settings)
+    _fill(model, *_read(config, None, trunk=True), config, derived, trunk=True)
+    model.to(torch.get_default_device(), torch.get_default_dtype())
+
+
+def drop_fc_layers(model: Any) -> None:
+    """The model then returns its last pooling's map. Raises SettingError for one that is no VGG."""
+    if "fc6" in named_layers(model):
+        model.pre_logits = nn.Identity()
+        model.reset_classifier(0, "")
+
+
+def _read(config: PretrainedCfg, cache_dir: str | Path | None, trunk: bool) -> tuple[State, str | Path]:
     """The weights that timm would choose among those that `config` names, and where they came from."""
     if config.state_dict:
         return {key: tensor.clone() for key, tensor in config.state_dict.items()}, "the state dict"
     if config.file:
         path = Path(config.file)
-        return read_state(weights_in(path) if config.source == "local-dir" else path), path
+        return read_state(weights_in(path, trunk) if config.source == "local-dir" else path, trunk), path
     if config.hf_hub_id:
-        return read_state(fetch_weights(config.hf_hub_id, config.hf_hub_filename, cache_dir)), config.hf_hub_id
+        fetch = fetch_trunk if trunk else fetch_weights
+        return read_state(fetch(config.hf_hub_id, config.hf_hub_filename, cache_dir), trunk), config.hf_hub_id
     if isinstance(config.url, str):
         return torch.hub.load_state_dict_from_url(config.url, map_location="cpu", weights_only=True), config.url
     raise WeightsError(
@@ -62,16 +82,25 @@ def _filled(
     source: str | Path,
     config: PretrainedCfg,
     derived: bool,
+    trunk: bool,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> nn.Module:
-    """A net whose parameters are the tensors of `state` themselves, so that nothing is drawn or copied.
+    model = VGG(device="meta", **options)
+    _fill(model, state, source, config, derived, trunk)
+    return model.to(device or torch.get_default_device(), dtype or torch.get_default_dtype())
+
+
+def _fill(model: VGG, state: State, source: str | Path, config: PretrainedCfg, derived: bool, trunk: bool) -> None:
+    """Make the tensors of `state` themselves the net's parameters, so that nothing is drawn or copied.
 
     timm's own loading would let any layer stay random whenever the number of classes changes. Here only fc8 is new,
     and only if `state` has another number of classes.
     """
-    model = VGG(device="meta", **options)
+    if trunk:
+        drop_fc_layers(model)
+        state = trunk_of(state)
     state = with_timm_names(state)
     if derived:
         state = derive(state, model)
@@ -88,7 +117,6 @@ def _filled(
             f"The weights in {source} are not for {config.architecture}: {reason}. Name the net that they belong to."
         )
     model.load_state_dict(state, assign=True)
-    return model.to(device or torch.get_default_device(), dtype or torch.get_default_dtype())
 
 
 def derive(state: State, model: VGG) -> State:

@@ -2,7 +2,8 @@
 
 # ruff: noqa: PTH111, PTH112, PTH113 (where a name is no valid path, os.path answers and pathlib raises)
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os.path import expanduser, isdir, isfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from vggzoo.models.registry import zoo
 from vggzoo.models.spec import Weights
 from vggzoo.weights.folder import read_config, reading_in, weights_in
 from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, WEIGHTS, fetch, fetch_weights, first_line
+from vggzoo.weights.trunk import fetch_trunk
 
 if TYPE_CHECKING:
     from torch import nn
@@ -39,21 +41,25 @@ class ModelSource:
         """For others to read: the folders above a local model are nobody else's business."""
         return self.name if self.repo else Path(self.name).name
 
-    def files(self) -> list[Path]:
-        """Those that a folder's or a plugin's weights come from, downloaded if need be. Empty for any other model."""
+    def files(self, trunk: bool = False) -> list[Path]:
+        """Those that a folder's or a plugin's weights come from, downloaded if need be. Empty for any other model.
+
+        With `trunk`, only the convolutions are downloaded.
+        """
         if self.weights:
             source = self.weights.source
-            return [source if isinstance(source, Path) else fetch_weights(source)]
+            return [source if isinstance(source, Path) else (fetch_trunk if trunk else fetch_weights)(source)]
         return [self.folder / file for file in (CONFIG, *WEIGHT_FILES)] if self.folder else []
 
-    def fetch_folder(self, weights: bool = True) -> Path | None:
+    def fetch_folder(self, weights: bool = True, trunk: bool = False) -> Path | None:
         """The model's folder, downloaded if it is on the Hub. None for a plain name."""
         if self.repo is None:
             return self.folder
         snapshot = fetch(self.repo, CONFIG).parent
         if weights:
             read_config(snapshot)  # refuse a stranger's model before its large download
-            fetch_weights(f"{self.repo.partition('@')[0]}@{snapshot.name}")  # the same commit as the config
+            same_commit = f"{self.repo.partition('@')[0]}@{snapshot.name}"
+            (fetch_trunk if trunk else fetch_weights)(same_commit)
         return snapshot
 
 
@@ -78,11 +84,7 @@ def load_model(name: str | Path, *, pretrained: bool = True, **options: Any) -> 
 
     from vggzoo.weights.tensors import read_state
 
-    source = resolve(name)
-    if source.folder and (source.given in timm.list_models() or source.given in timm.list_pretrained()):
-        raise SettingError(f'"{name}" is both a model and a folder here. Write ./{name}, or rename the folder.')
-    folder = source.fetch_folder(weights=pretrained)
-    config = read_config(folder) if folder else {"architecture": _architecture(source.given)}
+    source, folder, config = _located(name, weights=pretrained)
     # A plugin's net checks its own weights. For others timm looks at no checksum, and with another number of classes
     # it would stop checking that the weights fill the net, so that change comes afterwards.
     classes = None
@@ -92,8 +94,50 @@ def load_model(name: str | Path, *, pretrained: bool = True, **options: Any) -> 
             options["pretrained_cfg_overlay"] = _downloaded(source.given) | options.get("pretrained_cfg_overlay", {})
         elif (file := weights_in(folder)).name == WEIGHTS:
             read_state(file)
-    try:
+    with _loading(name, config):
         model: Any = timm.create_model(f"local-dir:{folder}" if folder else source.given, pretrained, **options)
+    if classes is not None and classes != model.num_classes:
+        model.reset_classifier(classes)
+    _describe(model, config)
+    if not pretrained:  # random weights have no origin
+        model.pretrained_cfg.pop("description", None)
+        model.pretrained_cfg.pop("license", None)
+    return model.eval()
+
+
+def load_trunk(name: str | Path) -> "nn.Module":
+    """The VGG that `--model` names, in eval mode and without its fc layers, which are neither fetched nor read."""
+    import timm
+
+    from vggzoo.models.factory import drop_fc_layers, fill_trunk
+
+    source, folder, config = _located(name, trunk=True)
+    model: Any
+    if timm.models.is_model_in_modules(config["architecture"], ["vgg"]):  # ours and timm's
+        with _loading(name, config):
+            model = timm.create_model(f"local-dir:{folder}" if folder else source.given, device="meta")
+            fill_trunk(model, derived=bool(source.weights and source.weights.derived))
+        _describe(model, config)
+    else:
+        drop_fc_layers(model := load_model(name))
+    return model.eval()
+
+
+def _located(name: str | Path, weights: bool = True, trunk: bool = False) -> tuple[ModelSource, Path | None, Any]:
+    """What the name means, the model's folder if it has one, and its config."""
+    import timm
+
+    source = resolve(name)
+    if source.folder and (source.given in timm.list_models() or source.given in timm.list_pretrained()):
+        raise SettingError(f'"{name}" is both a model and a folder here. Write ./{name}, or rename the folder.')
+    folder = source.fetch_folder(weights, trunk)
+    return source, folder, read_config(folder) if folder else {"architecture": _architecture(source.given)}
+
+
+@contextmanager
+def _loading(name: str | Path, config: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
     except VggzooError:
         raise
     except Exception as error:
@@ -101,8 +145,10 @@ def load_model(name: str | Path, *, pretrained: bool = True, **options: Any) -> 
             f"Cannot load {name} as {config['architecture']} ({first_line(error)}). "
             "Its config or weights are damaged, out of reach or for another net: download or save them again."
         ) from error
-    if classes is not None and classes != model.num_classes:
-        model.reset_classifier(classes)
+
+
+def _describe(model: Any, config: Mapping[str, Any]) -> None:
+    """Keep the class names only if they fit, and add how the training pictures were read."""
     names = model.pretrained_cfg.pop("label_names", ())
     if names and len(names) == getattr(model, "num_classes", 0):
         # timm also allows a dict from each output's index to its name.
@@ -110,10 +156,6 @@ def load_model(name: str | Path, *, pretrained: bool = True, **options: Any) -> 
         model.pretrained_cfg["label_names"] = ordered
     if reading := reading_in(config):  # timm could not read a `pretrained_cfg` that it had saved with a key of ours
         model.reading = reading
-    if not pretrained:  # random weights have no origin
-        model.pretrained_cfg.pop("description", None)
-        model.pretrained_cfg.pop("license", None)
-    return model.eval()
 
 
 def public_recipe(value: Any, key: str = "") -> Any:

@@ -17,7 +17,7 @@ from vggzoo.data.images import UNRECORDED
 from vggzoo.errors import RunError, SettingError, WeightsError
 from vggzoo.files import replacing, write_text
 from vggzoo.paper import crop_share
-from vggzoo.weights.hub import CONFIG, WEIGHT_FILES, WEIGHTS, damaged
+from vggzoo.weights.hub import CONFIG, TRUNK_SUFFIX, WEIGHT_FILES, WEIGHTS, damaged
 
 FORMAT = 1
 LOCALISER_FORMAT = 1
@@ -127,12 +127,16 @@ def reading_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
     return ours.get("reading", UNRECORDED.record() if "stages" in ours.get("recipe", {}) else None)
 
 
-def weights_in(folder: Path) -> Path:
-    """The weights file of a model folder, once it has proved whole and the partner of the folder's config."""
-    file = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+def weights_in(folder: Path, trunk: bool = False) -> Path:
+    """The weights file of a model folder, once it has proved whole and the partner of the folder's config.
+
+    With `trunk`, the convolutions that `fetch_trunk` left in a snapshot will do.
+    """
+    names = (*WEIGHT_FILES, WEIGHTS + TRUNK_SUFFIX) if trunk else WEIGHT_FILES
+    file = next((folder / name for name in names if (folder / name).is_file()), None)
     if not file:
         raise WeightsError(f"{folder} has no {WEIGHTS}. Copy it there, beside {CONFIG}.")
-    if file.name == WEIGHTS:
+    if file.name.startswith(WEIGHTS):
         try:
             with safe_open(file, "pt") as opened:
                 stamps = {(opened.metadata() or {}).get("stamp"), read_config(folder).get("vggzoo", {}).get("stamp")}

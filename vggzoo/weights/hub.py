@@ -3,15 +3,23 @@
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
 from textwrap import shorten
 from typing import TypeVar
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    HfFileMetadata,
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -25,11 +33,29 @@ from vggzoo.errors import SettingError, WeightsError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "pytorch_model.bin")
+TRUNK_SUFFIX = ".trunk"
+"""Follows a safetensors file's name in that of its convolutions, which are a safetensors file too."""
 
 T = TypeVar("T")
 
 _PATIENCE = 330  # seconds in all; the Hub counts requests in windows of five minutes
 _ATTEMPTS = 6
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A file that the Hub has just said it has."""
+
+    repo: str
+    name: str
+    revision: str | None
+    metadata: HfFileMetadata
+    cache: Path
+
+    def download(self) -> Path:
+        request = partial(hf_hub_download, self.repo, self.name, revision=self.revision, cache_dir=self.cache)
+        with downloading(self):
+            return Path(patiently(request))
 
 
 def fetch_weights(hub: str, filename: str | None = None, cache_dir: str | Path | None = None) -> Path:
@@ -38,9 +64,18 @@ def fetch_weights(hub: str, filename: str | None = None, cache_dir: str | Path |
 
 def fetch(hub: str, *filenames: str, cache_dir: str | Path | None = None) -> Path:
     """The first of `filenames` that `owner/repo[@revision]` has. A cached file of a pinned commit needs no network."""
+    found = find(hub, filenames, cache_dir)
+    return found if isinstance(found, Path) else found.download()
+
+
+def find(
+    hub: str, filenames: Sequence[str], cache_dir: str | Path | None, substitutes: Sequence[str] = ()
+) -> Path | Remote:
+    """The file in the cache, if the Hub need not or cannot be asked. There, one of the `substitutes` will do too."""
     repo, _, revision = hub.partition("@")
+    cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
     with explained(repo, "download"):
-        looked_up = (try_to_load_from_cache(repo, name, cache_dir, revision or None) for name in filenames)
+        looked_up = (try_to_load_from_cache(repo, name, cache, revision or None) for name in (*filenames, *substitutes))
         cached = next((Path(path) for path in looked_up if isinstance(path, str)), None)
         if cached and re.fullmatch("[0-9a-f]{40}", revision):
             return cached
@@ -48,14 +83,14 @@ def fetch(hub: str, *filenames: str, cache_dir: str | Path | None = None) -> Pat
             # The download would retry a dead connection for half a minute; this asks once.
             ask = partial(get_hf_file_metadata, hf_hub_url(repo, name, revision=revision or None))
             try:
-                ask() if cached else patiently(ask)
+                metadata = ask() if cached else patiently(ask)
             except EntryNotFoundError:
                 continue
             except Exception:  # the Hub's HTTP library, and so its exceptions, differ between its versions
                 if cached:
                     return cached
                 raise
-            return _download(repo, name, revision or None, cache_dir)
+            return Remote(repo, name, revision or None, metadata, cache)
     raise WeightsError(f"{hub} on the Hub has no {filenames[0]}. Name a repository that holds a timm model.")
 
 
@@ -104,6 +139,21 @@ def explained(repo: str, action: str) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def downloading(remote: Remote) -> Iterator[None]:
+    """As `explained`, once the Hub has answered."""
+    with explained(remote.repo, "download"):
+        try:
+            yield
+        except Exception as error:
+            if refusal_in(error):
+                raise
+            raise WeightsError(
+                f"The download of {remote.name} from {remote.repo} did not finish ({first_line(error)}). "
+                f"Check the network and the free space in {remote.cache}, and try again."
+            ) from error
+
+
 def misnamed(repo: str) -> SettingError:
     return SettingError(f'"{repo}" is not the name of a Hub repository. It takes the form owner/repo.')
 
@@ -122,18 +172,6 @@ def damaged(file: Path, error: Exception) -> WeightsError:
 def first_line(error: Exception) -> str:
     """Enough of a library's long message to tell what happened."""
     return shorten(str(error).partition("\n")[0], 160, placeholder=" ...").rstrip(".") or type(error).__name__
-
-
-def _download(repo: str, name: str, revision: str | None, cache_dir: str | Path | None) -> Path:
-    try:
-        return Path(patiently(lambda: hf_hub_download(repo, name, revision=revision, cache_dir=cache_dir)))
-    except Exception as error:
-        if refusal_in(error):
-            raise
-        raise WeightsError(
-            f"The download of {name} from {repo} did not finish ({first_line(error)}). "
-            f"Check the network and the free space in {cache_dir or constants.HF_HUB_CACHE}, and try again."
-        ) from error
 
 
 def _wait_asked(headers: Mapping[str, str]) -> float:
