@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import shutil
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
@@ -31,6 +32,8 @@ class StandInHub(ThreadingHTTPServer):
         self.private = set()
         self.requests = []
         self.truncating = False
+        self.takes_ranges = True
+        self.served = 0  # bytes of files
         self.refusals = []
         Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
@@ -148,15 +151,22 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(status=404, error="EntryNotFound")
         path = history[commit][name]
         size = path.stat().st_size
-        self.send_response(200)
+        start, asked = 0, self.server.takes_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        self.send_response(206 if asked else 200)
+        if asked:
+            start, last = int(asked[1]), min(int(asked[2]), size - 1)
+            self.send_header("Content-Range", f"bytes {start}-{last}/{size}")
+            size = last + 1 - start
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", f'"{hashlib.sha256(bytes(path)).hexdigest()}"')
-        cut = self.command == "GET" and self.server.truncating and size > 10_000
-        self.send_header("Content-Length", size // 2 if cut else size)
+        if self.command == "GET" and self.server.truncating and size > 10_000:
+            size //= 2
+        self.send_header("Content-Length", size)
         self.end_headers()
         if self.command == "GET":
-            with path.open("rb") as file:
-                self.connection.sendfile(file, count=size // 2 if cut else size)
+            self.server.served += size
+            with path.open("rb") as file, suppress(ConnectionError):  # a client that wanted a range hangs up
+                self.connection.sendfile(file, start, size)
         return None
 
     do_HEAD = do_GET

@@ -20,7 +20,7 @@ from vggzoo.engine import load as cache
 from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.load import load_engine, may_have_gpu
 from vggzoo.errors import SettingError
-from vggzoo.models.load import load_model
+from vggzoo.models.load import load_model, load_trunk
 from vggzoo.models.registry import zoo
 from vggzoo.weights.folder import save_folder
 
@@ -120,6 +120,7 @@ def loads(tmp_path, monkeypatch):
     names = []
     monkeypatch.setenv("VGGZOO_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "load_model", lambda name: names.append(name) or load_model(name))
+    monkeypatch.setattr(cache, "load_trunk", lambda name: names.append(name) or load_trunk(name))
     return names
 
 

@@ -91,13 +91,14 @@ def export(
 ) -> None:
     """Write a model as ONNX, with free batch and image size."""
     from vggzoo.convert.onnx import export_onnx
-    from vggzoo.models.load import load_model
+    from vggzoo.models.load import in_trunk, load_model, load_trunk
 
     if out.suffix != ".onnx":
         raise SettingError(f"The only format is ONNX, so --out must end in .onnx, unlike {out}.")
     if out.is_file() and not overwrite:
         raise SettingError(f"{out} exists already. Choose another --out, or add --overwrite.")
-    export_onnx(load_model(model), out, layers=layer, normalise=normalise)
+    load = load_trunk if layer and all(map(in_trunk, layer)) else load_model
+    export_onnx(load(model), out, layers=layer, normalise=normalise)
     say(f"{out}: takes {'RGB in 0–1' if normalise else 'RGB normalised by the mean and std in its metadata'}")
 
 

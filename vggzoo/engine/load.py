@@ -28,7 +28,7 @@ from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.engine import Engine, MaxHead
 from vggzoo.errors import RunError
 from vggzoo.files import cache_folder, exclusive, replacing
-from vggzoo.models.load import ModelSource, load_model, resolve
+from vggzoo.models.load import ModelSource, in_trunk, load_model, load_trunk, resolve
 from vggzoo.models.registry import zoo
 from vggzoo.weights.hub import in_cache
 
@@ -42,7 +42,10 @@ _CLASSES = {
 
 
 def load_engine(name: str, layer: str | None = None, device: str = "auto", precision: str = "auto") -> Engine:
-    """`build_engine` for the model that `--model` names. The two usual layers, relu7 and fc8, share a cache entry."""
+    """`build_engine` for the model that `--model` names. The two usual layers, relu7 and fc8, share a cache entry.
+
+    For a layer before fc6 only the convolutions are loaded, and the engine's `sha256` is of them alone.
+    """
     source, stored_layer = resolve(name), "fc8" if layer in (None, "relu7") else str(layer)
     numbers = this_processor().formats.get(precision)
     on_cpu = device == "cpu" or (device == "auto" and not may_have_gpu())
@@ -50,8 +53,8 @@ def load_engine(name: str, layer: str | None = None, device: str = "auto", preci
     if not (entry and (engine := _read(entry))):
         from vggzoo.engine.build import build_engine
 
-        model = load_model(name)
-        entry = entry if entry and _can_store(model) else None
+        model = load_trunk(name) if in_trunk(stored_layer) else load_model(name)
+        entry = entry if entry and _can_store(model, stored_layer) else None
         engine = build_engine(model, *((stored_layer, "cpu") if entry else (layer, device)), precision)
         del model  # writing takes a copy of the packed weights
         with suppress(OSError, RunError, TypeError, ValueError):  # going without the cache costs only time
@@ -61,6 +64,11 @@ def load_engine(name: str, layer: str | None = None, device: str = "auto", preci
     if not (source.folder or source.repo) and engine.config.get("tag"):  # timm's default weights may change
         source = ModelSource("{architecture}.{tag}".format(**engine.config))
     return replace(engine, name=source.name, title=source.title, exact=precision == "fp32")
+
+
+def whole_sha256(engine: Engine) -> str:
+    """Of all the model's tensors, which for an engine that ends before fc6 means loading the rest."""
+    return (load_engine(engine.name, device=engine.device) if in_trunk(engine.layer) else engine).sha256
 
 
 def may_have_gpu() -> bool:
@@ -80,7 +88,7 @@ def _without_fc8(whole: Engine) -> Engine:
 
 def _entry(source: ModelSource, layer: str, precision: str) -> Path | None:
     """None for the models that only timm or the Hub can tell us about."""
-    if not ((cache := cache_folder()) and layer.isidentifier() and (files := source.files())):
+    if not ((cache := cache_folder()) and layer.isidentifier() and (files := source.files(in_trunk(layer)))):
         return None
     code = [source_checksum(Path(__file__).parents[1] / part) for part in ("engine", "models", "weights")]
     made_by = this_processor().name, code, version("timm"), zoo().nets, source.weights, [*map(Path.absolute, files)]
@@ -101,7 +109,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _can_store(model: Any) -> bool:
+def _can_store(model: Any, layer: str) -> bool:
     """Not a folder that is named like a model, since only timm can tell which of the two a user means."""
     import timm
 
@@ -109,7 +117,9 @@ def _can_store(model: Any) -> bool:
 
     config = model.pretrained_cfg
     ambiguous = config.get("source") == "local-dir" and timm.is_model(Path(config["file"]).name)
-    is_plain = isinstance(model, timm.models.VGG) and bool(model.num_classes) and has_steps_through(model, "fc8")
+    is_plain = isinstance(model, timm.models.VGG) and (
+        in_trunk(layer) or (bool(model.num_classes) and has_steps_through(model, "fc8"))
+    )
     return is_plain and not ambiguous
 
 

@@ -18,13 +18,14 @@ from safetensors.numpy import save
 from vggzoo.data.columns import NO_OPTIONS, ListOptions
 from vggzoo.data.datasets import find_images, is_list, open_dataset
 from vggzoo.data.images import UNRECORDED, PixelRange, Reading, UnreadableImage
+from vggzoo.engine.load import whole_sha256
 from vggzoo.errors import RunError, WeightsError
 from vggzoo.features.descriptor import Describer, Settings
 from vggzoo.files import replacing, write_text
 from vggzoo.runs.rows import Item
 from vggzoo.weights.hub import CONFIG
 
-FORMAT = 2
+FORMAT = 3
 FILE = "classifier.safetensors"
 
 _MODEL_FOLDERS = ".models.json"
@@ -39,9 +40,10 @@ class Classifier:
     multi_label: bool
     settings: Settings
     sha256: Sequence[str]
-    """Of each net's weights."""
+    """Of each net's weights. From format 3, without the fc layers if the descriptor's layer comes before them."""
     reading: Reading
     """How its training pictures were read."""
+    format: int = FORMAT
 
     def items(self, paths: Sequence[Path], options: ListOptions = NO_OPTIONS) -> list[Item]:
         """The pictures under `paths`. A classifier of boxes takes each box of a CSV list, and other pictures whole."""
@@ -72,7 +74,7 @@ class Classifier:
     def check(self, describer: Describer) -> None:
         """Raise unless these are the nets that this classifier was trained on."""
         for net, sha256 in zip(describer.nets, self.sha256, strict=True):
-            if net.sha256 != sha256:
+            if sha256 != (net.sha256 if self.format >= 3 else whole_sha256(net)):
                 raise WeightsError(
                     f"{net.name} no longer has the weights that this classifier was trained on. "
                     "Put them back, or run `vggzoo extract --svm` again."
@@ -81,7 +83,6 @@ class Classifier:
     def save(self, folder: Path) -> None:
         settings = replace(self.settings, models=_remember_models(folder, self.settings.models))
         about: dict[str, Any] = {
-            "format": FORMAT,
             **vars(self),
             "settings": vars(settings),
             "reading": self.reading.record(),
@@ -101,7 +102,7 @@ class Classifier:
             with safe_open(path, "numpy") as file:
                 notes = file.metadata()
                 about = json.loads(notes["vggzoo"])
-                if about.pop("format") > FORMAT:
+                if about["format"] > FORMAT:
                     raise RunError(f"A later vggzoo wrote {path}. Upgrade vggzoo to read it.")
                 weight, bias = file.get_tensor("weight"), file.get_tensor("bias")
             if notes["crc32"] != _checksum(notes["vggzoo"], weight, bias):

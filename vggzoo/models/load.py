@@ -2,6 +2,7 @@
 
 # ruff: noqa: PTH111, PTH112, PTH113 (where a name is no valid path, os.path answers and pathlib raises)
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -116,11 +117,16 @@ def load_trunk(name: str | Path) -> "nn.Module":
     if timm.models.is_model_in_modules(config["architecture"], ["vgg"]):  # ours and timm's
         with _loading(name, config):
             model = timm.create_model(f"local-dir:{folder}" if folder else source.given, device="meta")
+            _describe(model, config)
             fill_trunk(model, derived=bool(source.weights and source.weights.derived))
-        _describe(model, config)
     else:
         drop_fc_layers(model := load_model(name))
     return model.eval()
+
+
+def in_trunk(layer: str | None) -> bool:
+    """Whether a layer by the paper's names comes before fc6, as relu5_3 and pool5 do and relu7 does not."""
+    return bool(layer and re.fullmatch(r"[a-z]+\d+_\d+|pool\d+", layer))
 
 
 def _located(name: str | Path, weights: bool = True, trunk: bool = False) -> tuple[ModelSource, Path | None, Any]:
