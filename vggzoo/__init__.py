@@ -8,14 +8,17 @@ from vggzoo.autoload import register_with_timm
 TYPE_CHECKING = False  # type checkers know this name; importing `typing` for it would cost milliseconds
 if TYPE_CHECKING:
     from vggzoo.engine.accelerate import accelerate as accelerate
+    from vggzoo.engine.layers import Layers as Layers
     from vggzoo.errors import VggzooError as VggzooError
     from vggzoo.features.estimator import LinearSVM as LinearSVM
     from vggzoo.features.estimator import load_classifier as load_classifier
     from vggzoo.features.extractor import Extractor as Extractor
-    from vggzoo.models.layers import Layers as Layers
     from vggzoo.models.spec import RecipeFile as RecipeFile
     from vggzoo.models.spec import Spec as Spec
     from vggzoo.models.spec import Weights as Weights
+    from vggzoo.perceptual.losses import DISTS as DISTS
+    from vggzoo.perceptual.losses import LPIPS as LPIPS
+    from vggzoo.perceptual.losses import PerceptualLoss as PerceptualLoss
     from vggzoo.runs.results import open_run as open_run
 
 _HOMES = {
@@ -24,7 +27,10 @@ _HOMES = {
     "accelerate": "vggzoo.engine.accelerate",
     "load_classifier": "vggzoo.features.estimator",
     "open_run": "vggzoo.runs.results",
-    "Layers": "vggzoo.models.layers",
+    "Layers": "vggzoo.engine.layers",
+    "LPIPS": "vggzoo.perceptual.losses",
+    "DISTS": "vggzoo.perceptual.losses",
+    "PerceptualLoss": "vggzoo.perceptual.losses",
     "RecipeFile": "vggzoo.models.spec",
     "Spec": "vggzoo.models.spec",
     "VggzooError": "vggzoo.errors",

@@ -2,14 +2,17 @@
 
 import os
 import warnings
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from vggzoo.errors import SettingError
 from vggzoo.parallel import overriding
+
+R = TypeVar("R")
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -71,8 +74,9 @@ def full_fp32() -> Any:
 
 
 def convolve_and_rectify(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    """`conv2d` and then ReLU, without a gradient. cuDNN has one kernel for both, which torch does not document."""
-    if x.is_cuda and torch.backends.cudnn.enabled and not torch.version.hip:
+    """`conv2d` and then ReLU. cuDNN has one kernel for both, which has no gradient, and torch does not document."""
+    needs_gradient = x.requires_grad and torch.is_grad_enabled()
+    if x.is_cuda and torch.backends.cudnn.enabled and not (torch.version.hip or needs_gradient):
         return torch.cudnn_convolution_relu(x, weight, bias, (1, 1), (padding, padding), (1, 1), 1)
     return torch.conv2d(x, weight, bias, padding=padding).relu_()
 
@@ -81,3 +85,25 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def fused_on_gpu(function: Callable[..., R]) -> Callable[..., R]:
+    """Compiled, for any sizes, when its last argument is on a GPU: there each unfused operation is a pass over memory.
+
+    It runs as it is on a machine that lacks Triton, or the C compiler that Triton needs.
+    """
+    compiled = cache(lambda: torch.compile(function, dynamic=True))
+    can_compile = True
+
+    @wraps(function)
+    def call(*arguments: Any) -> R:
+        nonlocal can_compile
+        if can_compile and arguments[-1].is_cuda:
+            try:
+                return compiled()(*arguments)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                can_compile, reason = False, str(error).strip().partition("\n")[0]
+                _warn_once(f"torch.compile fails here ({reason}), so perceptual losses take more time and memory.")
+        return function(*arguments)
+
+    return call

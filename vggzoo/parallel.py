@@ -12,8 +12,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
-from itertools import product
+from functools import cache, partial
+from itertools import groupby, product
 from multiprocessing import parent_process
 from typing import Any, TypeVar
 
@@ -78,6 +78,27 @@ class Team:
         parts = shares(rows, min(self.size, rows // least_rows))
         return product(parts, shares(panels, self.size // len(parts)))
 
+    def share_out(self, work: Callable[..., R], jobs: Iterable[T], is_huge: Callable[[T], bool]) -> Iterator[R]:
+        """`work(job, team)` for each job, in order.
+
+        A thread takes a job while there are jobs for all. The whole team does each one left over, and each huge one.
+        """
+
+        def full_rounds(group: Iterable[T], left_over: list[T]) -> Iterator[T]:
+            for job in group:
+                left_over.append(job)
+                if len(left_over) == self.size:
+                    yield from left_over
+                    left_over.clear()
+
+        assert self.pool
+        for huge, group in groupby(jobs, is_huge):
+            left_over: list[T] = []
+            if not huge:
+                yield from run_ahead(self.pool, partial(work, team=ALONE), full_rounds(group, left_over), 2 * self.size)
+            for job in group if huge else left_over:
+                yield work(job, self)
+
 
 ALONE = Team(None, 1)
 
@@ -106,9 +127,15 @@ def workers(count: int) -> Iterator[Executor]:
 
 
 @contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For many small matrix products, which BLAS's own threads would spend waiting for one another."""
+    with _BLAS_LOCK, _blas().limit(limits=1, user_api="blas"):
+        yield
+
+
+@contextmanager
 def workers_for_numpy(count: int) -> Iterator[Executor]:
-    """`workers` for many small matrix products, which BLAS's own threads would spend waiting for one another."""
-    with _BLAS_LOCK, _blas().limit(limits=1, user_api="blas"), workers(count) as pool:
+    with one_blas_thread(), workers(count) as pool:
         yield pool
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.export import Dim
 
+from vggzoo.engine.layers import Layers
 from vggzoo.errors import SettingError
 from vggzoo.files import replacing
-from vggzoo.models.layers import Layers, input_statistics
+from vggzoo.models.layers import input_statistics
 
 
 def export_onnx(model: Any, file: Path, *, layers: list[str] | None = None, normalise: bool = False) -> None:

@@ -28,7 +28,7 @@ def build_engine(model: Any, layer: str | None = None, device: str = "auto", pre
     chosen, config = choose_device(device), model.pretrained_cfg | {"reading": getattr(model, "reading", None)}
     is_vgg = layer not in (None, "fc8") or (isinstance(model, VGG) and has_steps_through(model, layer or "relu7"))
     with workers(1) as aside:
-        sha256 = aside.submit(_digest, model.state_dict())
+        sha256 = aside.submit(digest, model.state_dict())
         build = _dense if is_vgg else _whole
         backend, layer, channels, precision, least_side = build(model, layer, chosen, precision)
         return Engine(
@@ -84,8 +84,8 @@ def _through_numpy(backend: Backend, x: Tensor) -> Tensor:
     return torch.from_numpy(np.concatenate([maps for [maps] in outputs])).permute(0, 3, 1, 2)
 
 
-def _digest(state: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
+def digest(state: Mapping[str, Tensor]) -> str:
+    sha256 = hashlib.sha256()
     for tensor in state.values():
-        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+        sha256.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return sha256.hexdigest()

@@ -21,7 +21,8 @@ import numpy as np
 from vggzoo.compiling import source_checksum
 from vggzoo.engine.cpu.backend import CpuBackend
 from vggzoo.engine.cpu.isa import this_processor
-from vggzoo.engine.cpu.ops import LRN, AdaptivePooling, MaxPooling
+from vggzoo.engine.cpu.ops import LRN, AdaptivePooling
+from vggzoo.engine.cpu.pooling import Pool
 from vggzoo.engine.cpu.simd import LINE
 from vggzoo.engine.cpu.sparse import Sparse
 from vggzoo.engine.cpu.winograd import Winograd
@@ -36,9 +37,7 @@ MOST_BYTES = 4 * 10**9
 """Beyond this, the entries that have gone unused the longest are deleted."""
 _SUFFIX = ".vggzoo"
 _ARRAY, _CLASS = "vggzoo array", "vggzoo class"  # an outline also holds a user's config, with keys of its own
-_CLASSES = {
-    kind.__name__: kind for kind in (Engine, MaxHead, CpuBackend, Winograd, Sparse, MaxPooling, LRN, AdaptivePooling)
-}
+_CLASSES = {kind.__name__: kind for kind in (Engine, MaxHead, CpuBackend, Winograd, Sparse, Pool, LRN, AdaptivePooling)}
 
 
 def load_engine(name: str, layer: str | None = None, device: str = "auto", precision: str = "auto") -> Engine:

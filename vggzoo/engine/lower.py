@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from itertools import accumulate, chain, islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torchvision.models import VGG as TorchvisionVGG
 
-from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, fuse, stride
+from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, fuse, fuse_through, stride
 from vggzoo.errors import SettingError
 from vggzoo.models.layers import input_statistics, layers_through, named_layers, runs_as
 from vggzoo.models.vgg import LocalResponseNorm
@@ -61,20 +61,22 @@ def lower(model: Any) -> Any:
     return lowered
 
 
-def plan_for(model: Any, outputs: Sequence[str]) -> Plan:
-    """From RGB in 0–255 to these layers, by the paper's names, in the order they run. fc8 is each position's logits."""
+def plan_for(model: Any, outputs: Sequence[str], pooling: nn.Module | None = None) -> Plan:
+    """From RGB in 0–255 to these layers, by the paper's names, in the order they run. fc8 is each position's logits.
+
+    A `pooling` takes the place of the model's own.
+    """
     layers = max((layers_through(model, name) for name in outputs), key=len)
     if "fc6" in layers and not has_steps_through(model, last := list(layers)[-1]):
         raise SettingError(f"The engine cannot run {last} of this {type(model).__name__}: its fc layers are changed.")
     lower(model)
-    ends = [0, *(at for at, name in enumerate(layers, 1) if name in outputs)]
-    parts = [fuse(dict(islice(layers.items(), start, end))) for start, end in pairwise(ends)]  # none hides an output
-    first, *rest = chain.from_iterable(parts)
+    layers |= {name: pooling for name in layers if pooling and name.startswith("pool")}
+    (first, *rest), ends = fuse_through(layers, outputs)
     assert isinstance(first, Convolution)
     gain, shift = input_scaling(model)
     if len(gain) == 1:  # a grey net's first convolution takes on the mixing of the colours
         first = replace(first, weight=first.weight * torch.from_numpy(LUMA)[:, None, None])
-    return Plan(np.resize(gain, 3), np.resize(shift, 3), [first, *rest], [n - 1 for n in accumulate(map(len, parts))])
+    return Plan(np.resize(gain, 3), np.resize(shift, 3), [first, *rest], ends)
 
 
 def input_scaling(model: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -88,6 +90,14 @@ def input_scaling(model: Any) -> tuple[np.ndarray, np.ndarray]:
 def trunk_steps(model: Any) -> list[Step]:
     """The steps of `model.features`."""
     return fuse(dict(islice(named_layers(model).items(), len(model.features))))
+
+
+def plain_start(layers: Iterable[nn.Module]) -> int:
+    """How many of these layers, from the first, are a plain VGG's and have no hooks."""
+    for count, (before, layer) in enumerate(pairwise([None, *layers, None])):
+        if layer is None or not _fits_trunk(layer, before) or _has_hooks(layer) or layer._backward_hooks:
+            return count
+    raise AssertionError
 
 
 def has_steps_through(model: Any, layer: str) -> bool:
@@ -154,8 +164,12 @@ def _check_trunk(model: Any) -> None:
                 f"The engine cannot run features[{index}], {layer}: a plain VGG has no such layer there."
             )
     for name, module in model.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks:
+        if _has_hooks(module):
             raise SettingError(f"The engine runs no hooks, and {name or 'the model'} has one. Remove it first.")
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _fits_trunk(layer: Any, before: nn.Module | None) -> bool:

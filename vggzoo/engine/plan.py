@@ -1,8 +1,9 @@
 """A net as the engine sees it: convolutions that carry their batch norm, ReLU and pooling with them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 import torch
@@ -41,6 +42,11 @@ class Convolution:
         weight = self.weight.to(device).to(dtype, memory_format=torch.channels_last)
         return replace(self, weight=weight, bias=self.bias.to(device, dtype))
 
+    def transposed(self) -> "Convolution":
+        """From the gradient of the sums, before ReLU and pooling, to that of the input."""
+        weight = self.weight.transpose(0, 1).flip(2, 3)
+        return Convolution(weight, weight.new_zeros(len(weight)), self.side - 1 - self.padding)
+
     def padded(self, inputs: int, outputs: int) -> "Convolution":
         """With channels of zeros added, up to these counts."""
         more_out, more_in = outputs - self.weight.shape[0], inputs - self.weight.shape[1]
@@ -65,8 +71,22 @@ class Stretch:
         return nn.functional.adaptive_avg_pool2d(x.cpu(), size).to(x.device)  # MPS cannot pool to any size
 
 
+class L2Pooling(nn.Module):
+    """The root of a blur of the square, at every other position (Ding et al., 2020)."""
+
+    ceil_mode = True
+    TAPS = 0.25, 0.5, 0.25  # Hann's window, down and across
+    EPSILON = 1e-12
+
+    def forward(self, x: Tensor) -> Tensor:
+        squares = nn.functional.pad(x.to(torch.promote_types(x.dtype, torch.float32)) ** 2, (1, 1, 1, 1))
+        for axis in (2, 3):
+            squares = sum(one * tap for one, tap in zip(squares.unfold(axis, 3, 2).unbind(4), self.TAPS, strict=True))
+        return (squares + self.EPSILON).sqrt().to(x.dtype)
+
+
 Step = Convolution | Stretch | nn.Module
-_Pooling = nn.MaxPool2d | nn.AvgPool2d
+Pooling = nn.MaxPool2d | nn.AvgPool2d | L2Pooling
 
 
 @dataclass(frozen=True)
@@ -78,6 +98,11 @@ class Plan:
     outputs: Sequence[int]
     """The steps whose maps are wanted, in rising order. The last step is one."""
 
+    def net_input(self, pixels: Tensor) -> Tensor:
+        """Of (batch, channels, height, width)."""
+        gain, shift = (torch.from_numpy(one).to(pixels.device)[:, None, None] for one in (self.gain, self.shift))
+        return pixels * gain + shift
+
 
 def channels_after(steps: Sequence[Step]) -> int:
     return [len(step.bias) for step in steps if isinstance(step, Convolution)][-1]
@@ -88,7 +113,8 @@ def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
     steps: list[Step] = []
     for name, layer in layers.items():
         if isinstance(layer, nn.BatchNorm2d) and not steps:  # the convolution before it is an output
-            steps.append(Convolution(torch.eye(layer.num_features)[..., None, None], torch.zeros(1), padding=0))
+            ones = torch.ones_like(_plain(layer.weight))
+            steps.append(Convolution(ones.diag()[..., None, None], 0 * ones, padding=0))
         last = steps[-1] if steps and isinstance(steps[-1], Convolution) else None
         if isinstance(layer, nn.Conv2d | nn.Linear):
             step = _convolution(layer)
@@ -104,8 +130,15 @@ def fuse(layers: Mapping[str, nn.Module]) -> list[Step]:
     return steps
 
 
+def fuse_through(layers: Mapping[str, nn.Module], outputs: Container[str]) -> tuple[list[Step], list[int]]:
+    """`fuse`, but no step hides one of these outputs. Also gives the steps that make them."""
+    ends = [0, *(at for at, name in enumerate(layers, 1) if name in outputs)]
+    parts = [fuse(dict(islice(layers.items(), start, end))) for start, end in pairwise(ends)]
+    return [*chain.from_iterable(parts)], [count - 1 for count in accumulate(map(len, parts))]
+
+
 def pools(step: Step) -> bool:
-    return isinstance(step, _Pooling) or (isinstance(step, Convolution) and step.pool)
+    return isinstance(step, Pooling) or (isinstance(step, Convolution) and step.pool)
 
 
 def stride(steps: Iterable[Step]) -> int:
@@ -117,16 +150,22 @@ def length_after(step: Step, length: int) -> int:
     """What a step makes of a map's height or width."""
     if isinstance(step, Convolution):
         return (length + 2 * step.padding - step.side + 1) >> step.pool
-    if isinstance(step, _Pooling):
+    if isinstance(step, Pooling):
         return (length + step.ceil_mode) // 2
     if isinstance(step, Stretch):
         return step.side if step.shrink else max(length, step.side)
     return length
 
 
+def lengths_after(steps: Iterable[Step], length: int) -> list[int]:
+    """After each step in turn. The given length comes last, where an index of −1 finds it."""
+    _, *lengths = accumulate(steps, lambda before, step: length_after(step, before), initial=length)
+    return [*lengths, length]
+
+
 def _convolution(layer: nn.Conv2d | nn.Linear) -> Convolution:
     weight = _plain(layer.weight)
-    bias = torch.zeros(len(weight)) if layer.bias is None else _plain(layer.bias)
+    bias = weight.new_zeros(len(weight)) if layer.bias is None else _plain(layer.bias)
     if isinstance(layer, nn.Linear):
         return Convolution(weight[:, :, None, None], bias, padding=0)
     return Convolution(weight, bias, padding=int(layer.padding[0]))

@@ -79,12 +79,12 @@ class TorchBackend:
     @full_fp32()
     def forward(self, x: Tensor) -> Tensor:
         """The steps on a batch of one size, which is normalised already: (batch, channels, height, width)."""
-        x = self._widened(x.permute(0, 2, 3, 1).to(self.device))
+        x = self.widened(x.permute(0, 2, 3, 1).to(self.device))
         for step in self.steps:
             x = step(x)
         return x
 
-    def _widened(self, x: Tensor) -> Tensor:
+    def widened(self, x: Tensor) -> Tensor:
         """From (batch, height, width, channels) to the first step's input."""
         x = nn.functional.pad(x.to(self.dtype), (0, -x.shape[3] % _CHANNEL_MULTIPLE))
         return x.contiguous().permute(0, 3, 1, 2)
@@ -94,7 +94,7 @@ class TorchBackend:
     def _start(self, strip: Strip, pooled: bool) -> list[_Output]:
         outputs = []
         x = torch.addcmul(self.shift, strip.assemble(self.device), self.gain)
-        x = self._widened(x[None])
+        x = self.widened(x[None])
         along, starts, lengths = 2 + strip.axis, strip.starts, strip.lengths
         for index, step in enumerate(self.steps):
             if reach(step):

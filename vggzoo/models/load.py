@@ -3,7 +3,7 @@
 # ruff: noqa: PTH111, PTH112, PTH113 (where a name is no valid path, os.path answers and pathlib raises)
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os.path import expanduser, isdir, isfile
@@ -127,6 +127,11 @@ def load_trunk(name: str | Path) -> "nn.Module":
 def in_trunk(layer: str | None) -> bool:
     """Whether a layer by the paper's names comes before fc6, as relu5_3 and pool5 do and relu7 does not."""
     return bool(layer and re.fullmatch(r"[a-z]+\d+_\d+|pool\d+", layer))
+
+
+def load_through(name: str | Path, layers: Iterable[str]) -> "nn.Module":
+    """The VGG that `--model` names, with its fc layers only if these layers need them."""
+    return load_trunk(name) if all(map(in_trunk, layers)) else load_model(name)
 
 
 def _located(name: str | Path, weights: bool = True, trunk: bool = False) -> tuple[ModelSource, Path | None, Any]:

@@ -14,6 +14,7 @@ from torch.nn import functional
 from vggzoo.devices import convolve_and_rectify
 from vggzoo.engine.build import on_tensors
 from vggzoo.engine.lower import trunk_steps
+from vggzoo.engine.torch_trunk import pool_with_winners, unpool
 
 Trunk = Callable[[Tensor], Tensor]
 
@@ -97,22 +98,16 @@ class _BiasReluPool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
-        a, b, c, d = (x.permute(0, 2, 3, 1)[:, row::2, column::2] for row in (0, 1) for column in (0, 1))
-        best = a.maximum(b).maximum(c.maximum(d))
+        best, corner = pool_with_winners(x.permute(0, 2, 3, 1))
         y = (best + bias).relu().to(x.dtype)
-        corner = torch.where(a == best, 0, torch.where(b == best, 1, torch.where(c == best, 2, 3)))
-        ctx.save_for_backward(torch.where(y > 0, corner, _DEAD).to(torch.int8))
+        ctx.save_for_backward(torch.where(y > 0, corner, _DEAD))
         return y.permute(0, 3, 1, 2)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         (winner,) = ctx.saved_tensors
         gradient = gradient.permute(0, 2, 3, 1)
-        n, height, width, channels = gradient.shape
-        corners = torch.arange(4, device=winner.device, dtype=winner.dtype).view(2, 1, 2, 1)
-        spread = torch.where(winner[:, :, None, :, None] == corners, gradient[:, :, None, :, None], 0)
-        spread = spread.reshape(n, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
-        return spread, _bias_gradient(torch.where(winner != _DEAD, gradient, 0))
+        return unpool(gradient, winner).permute(0, 3, 1, 2), _bias_gradient(torch.where(winner != _DEAD, gradient, 0))
 
 
 @torch.library.custom_op("vggzoo::conv_relu", mutates_args=())

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain
 
 import numpy as np
 
-from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.ops import Maps
+from vggzoo.engine.cpu.ops import Maps, rescale
 from vggzoo.engine.cpu.winograd import Winograd, in_bands
-from vggzoo.parallel import ALONE, Team, batches, run_ahead, thread_count, workers
+from vggzoo.parallel import Team, batches, thread_count, workers
 
 # The deeper the layer, the smaller its maps and the larger its weights, so the more maps should share one reading of
 # them. After this many poolings, maps are gathered anew into batches of this many pixels.
@@ -39,7 +38,8 @@ class CpuBackend:
         with workers(threads) as pool:
             for stage, batch_pixels in self._stages():
                 work = partial(self._run_stage, stage, pooled)
-                items = chain.from_iterable(_schedule(work, batches(items, _pixels, batch_pixels), Team(pool, threads)))
+                jobs = batches(items, _pixels, batch_pixels)
+                items = chain.from_iterable(Team(pool, threads).share_out(work, jobs, _is_huge))
             for flips in zip(*[items] * (1 + flip), strict=True):
                 yield list(map(np.stack, zip(*flips, strict=True)))
 
@@ -72,36 +72,13 @@ class CpuBackend:
     def _normalise(self, views: Sequence[np.ndarray]) -> Maps:
         maps = Maps.empty(np.array([view.shape[:2] for view in views]), len(self.gain))
         for place, view in zip(maps, views, strict=True):
-            _scale_and_shift(view, self.gain, self.shift, place)
+            rescale(view[:, None], self.gain, self.shift, False, place[:, None])
         return maps
-
-
-@compiled
-def _scale_and_shift(view: np.ndarray, gain: np.ndarray, shift: np.ndarray, place: np.ndarray) -> None:
-    for y in range(view.shape[0]):
-        for channel in range(view.shape[2]):
-            for x in range(view.shape[1]):
-                place[y, x, channel] = view[y, x, channel] * gain[channel] + shift[channel]
 
 
 def _pixels(item: _Item) -> int:
     return item[-1].shape[0] * item[-1].shape[1]
 
 
-def _schedule(work: Callable[..., list[_Item]], jobs: Iterable[list[_Item]], team: Team) -> Iterator[list[_Item]]:
-    """A thread to a job while there are jobs for all. The whole team does each one left over, and each huge one."""
-
-    def full_rounds(group: Iterable[list[_Item]], left_over: list[list[_Item]]) -> Iterator[list[_Item]]:
-        for job in group:
-            left_over.append(job)
-            if len(left_over) == team.size:
-                yield from left_over
-                left_over.clear()
-
-    assert team.pool
-    for huge, group in groupby(jobs, lambda job: _pixels(job[0]) > _HUGE_PIXELS):
-        left_over: list[list[_Item]] = []
-        if not huge:
-            yield from run_ahead(team.pool, partial(work, team=ALONE), full_rounds(group, left_over), 2 * team.size)
-        for job in group if huge else left_over:
-            yield work(job, team)
+def _is_huge(batch: list[_Item]) -> bool:
+    return _pixels(batch[0]) > _HUGE_PIXELS

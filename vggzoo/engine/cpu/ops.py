@@ -1,24 +1,22 @@
-"""Feature maps of different sizes, laid end to end, and the small operations on them: pooling and LRN."""
+"""Feature maps of different sizes, laid end to end, their memory, and the small operations on them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vggzoo.compiling import compiled
-from vggzoo.engine.cpu.simd import LINE
+from vggzoo.compiling import compiled, subroutine
+from vggzoo.engine.cpu.simd import LINE, for_python
 from vggzoo.parallel import Team, shares
 
-_HUGE_PAGE, _MOST_KEPT = 2**21, 2**25
+_HUGE_PAGE = 2**21
 _WINDOW = 5
-_PIXELS_AT_A_TIME = 32
+_PIXELS_AT_A_TIME, _COLUMNS_AT_A_TIME = 32, 16
 
-Kind = tuple[Sequence[int], DTypeLike]
-"""An array's shape and type."""
+Allocator = Callable[[Sequence[int], DTypeLike], np.ndarray]
 
 
 def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -29,22 +27,28 @@ def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
 class Scratch:
     """Memory that is lent again and again. The system takes long to map and clear fresh blocks this large."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_kept: int = 2**25) -> None:
+        """A block is kept for each borrower at once, with up to that many bytes."""
+        self._most_kept = most_kept
         self._idle: list[np.ndarray] = []
 
     @contextmanager
-    def lend(self, *kinds: Kind) -> Iterator[list[np.ndarray]]:
-        """An array of each kind, as from `allocate`."""
-        *starts, size = accumulate((_room(*kind) for kind in kinds), initial=0)
+    def lend(self) -> Iterator[Allocator]:
+        """In place of `allocate`, for arrays that last until the block ends."""
+        used = 0
         try:
             block = self._idle.pop()  # the last to come back is this thread's own, and still in its cache
         except IndexError:
             block = np.empty(0, np.uint8)
-        if len(block) < size:
-            block = _block(size, _HUGE_PAGE)
-        yield [np.ndarray(*kind, block, start) for kind, start in zip(kinds, starts, strict=True)]
-        if len(block) <= _MOST_KEPT:
-            self._idle.append(block)
+
+        def take(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+            nonlocal used
+            start, used = used, used + _room(shape, dtype)
+            return np.ndarray(shape, dtype, block, start) if used <= len(block) else allocate(shape, dtype)
+
+        yield take
+        needed = min(used, self._most_kept)
+        self._idle.append(block if needed <= len(block) else _block(needed, _HUGE_PAGE))
 
 
 def _room(shape: Sequence[int], dtype: DTypeLike) -> int:
@@ -84,25 +88,22 @@ class Maps:
             start += height * width
 
 
-@dataclass(frozen=True)
-class MaxPooling:
-    """2×2, where the convolution before it cannot do it, as after LRN."""
+@for_python
+@subroutine
+def rescale(source: np.ndarray, gain: np.ndarray, shift: np.ndarray, add: bool, target: np.ndarray) -> None:
+    """Write source × gain + shift, or add it, between any layouts of (rows, maps, columns, channels).
 
-    ceil: bool
-    pool: bool = True
-
-    def __call__(self, source: Maps, team: Team) -> Maps:
-        target = Maps.empty((source.sizes + self.ceil) // 2, source.rows.shape[1])
-        team.run(_max_pool, zip(source, target, strict=True))
-        return target
-
-
-def _max_pool(source: np.ndarray, target: np.ndarray) -> None:
-    source = source[: 2 * target.shape[0], : 2 * target.shape[1]]
-    target[:] = source[::2, ::2]
-    for others in (source[::2, 1::2], source[1::2, ::2], source[1::2, 1::2]):
-        reached = target[: others.shape[0], : others.shape[1]]
-        np.maximum(reached, others, out=reached)
+    `gain` and `shift` are by channel. Any further channels are left alone.
+    """
+    for y in range(source.shape[0]):
+        for image in range(source.shape[1]):
+            for left in range(0, source.shape[2], _COLUMNS_AT_A_TIME):
+                columns = range(np.uint64(left), np.uint64(min(left + _COLUMNS_AT_A_TIME, source.shape[2])))
+                for channel in range(len(gain)):
+                    factor, term = gain[channel], shift[channel]
+                    for x in columns:
+                        value = source[y, image, x, channel] * factor + term
+                        target[y, image, x, channel] = target[y, image, x, channel] + value if add else value
 
 
 @dataclass(frozen=True)
@@ -156,3 +157,12 @@ def _normalise(rows: np.ndarray, k: np.float32, alpha: np.float32) -> None:
                     total += squares[pixel, channel + neighbour]
                 root = np.sqrt(k + alpha * total)
                 some[pixel, channel] /= root * np.sqrt(root)
+
+
+@compiled
+def fingerprint(words: np.ndarray) -> int:
+    """Changes with any one of these uint32, and with their order. It is ten times as quick as a CRC."""
+    total = np.uint64(0)
+    for at in range(len(words)):
+        total += np.uint64(words[at]) * np.uint64(np.uint32(at * 2654435762 + 1))
+    return int(total)

@@ -10,17 +10,18 @@ from torch import Tensor, nn
 
 from vggzoo.engine.cpu.backend import CpuBackend, Kernel
 from vggzoo.engine.cpu.isa import PANEL, NumberFormat, this_processor
-from vggzoo.engine.cpu.ops import LRN, AdaptivePooling, Maps, MaxPooling, allocate
+from vggzoo.engine.cpu.ops import LRN, AdaptivePooling, Maps, allocate
+from vggzoo.engine.cpu.pooling import Pool
 from vggzoo.engine.cpu.products import filters_shape, pack_filters
 from vggzoo.engine.cpu.rounding import round_weights
 from vggzoo.engine.cpu.sparse import Sparse
 from vggzoo.engine.cpu.transforms import filter_transform
 from vggzoo.engine.cpu.winograd import Winograd
-from vggzoo.engine.plan import Convolution, Plan, Step, Stretch, stride
+from vggzoo.engine.plan import Convolution, L2Pooling, Plan, Pooling, Step, Stretch, stride
 from vggzoo.models.vgg import LocalResponseNorm
 from vggzoo.parallel import Team
 
-_SCALE_FREE = Stretch | nn.MaxPool2d | nn.AvgPool2d | nn.ReLU | nn.LeakyReLU | nn.Identity | nn.Dropout | nn.Dropout2d
+_SCALE_FREE = Stretch | Pooling | nn.ReLU | nn.LeakyReLU | nn.Identity | nn.Dropout | nn.Dropout2d
 """Steps whose output channels grow as their input channels do."""
 Gains = tuple[Tensor, Tensor]
 """What a convolution's input channels come multiplied by, and what its output channels are to be."""
@@ -28,25 +29,35 @@ Gains = tuple[Tensor, Tensor]
 
 def pack(plan: Plan, numbers: NumberFormat) -> CpuBackend:
     kernels: list[Kernel] = []
-    units, outputs, balance = [], [], _balance(plan.steps) if numbers.rounds else {}
-    gains = padded = torch.ones(len(plan.gain))  # of the latest convolution's channels
+    units, outputs = [], []
+    for index, (step, own_numbers, gains, channels) in enumerate(balanced(plan, numbers)):
+        last, is_kept = kernels[-1] if kernels else None, index - 1 in plan.outputs
+        if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d) and not (last.pool or is_kept):
+            kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
+        else:
+            kernels.append(kernel_for(step, own_numbers, span_for(step, plan.steps[:index], own_numbers), gains))
+            units.append(1 / gains[1][:channels].numpy())
+        outputs += [len(kernels) - 1] * (index in plan.outputs)
+    return CpuBackend(plan.gain, plan.shift, kernels, units, outputs)
+
+
+def balanced(plan: Plan, numbers: NumberFormat) -> Iterator[tuple[Step, NumberFormat, Gains, int]]:
+    """Each step in whole panels, the numbers that it may compute in, its gains, and how many channels are the net's."""
+    balance = _balance(plan.steps) if numbers.rounds else {}
+    gains = padded = _ones(len(plan.gain))  # of the latest convolution's channels
     is_balanced = False
     for index, step in enumerate(plan.steps):
         # Only balanced inputs can be rounded safely. The picture's are not, and edge filters need the digits too.
         before, own_numbers = padded, numbers if is_balanced else this_processor().fp32
         if isinstance(step, Convolution):
-            gains, is_balanced = balance.get(index, torch.ones(len(step.bias))), index in balance
+            gains, is_balanced = balance.get(index, _ones(len(step.bias))), index in balance
             padded = nn.functional.pad(gains, (0, -len(gains) % PANEL), value=1)
             step = step.padded(len(before), len(padded))
-        last, is_kept = kernels[-1] if kernels else None, index - 1 in plan.outputs
-        if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d) and not (last.pool or is_kept):
-            kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
-        else:
-            span = _span(step, plan.steps[:index], own_numbers)
-            kernels.append(kernel_for(step, own_numbers, span, (before, padded)))
-            units.append(1 / gains.numpy())
-        outputs += [len(kernels) - 1] * (index in plan.outputs)
-    return CpuBackend(plan.gain, plan.shift, kernels, units, outputs)
+        yield step, own_numbers, (before, padded), len(gains)
+
+
+def _ones(count: int) -> Tensor:
+    return torch.ones(count, dtype=torch.float32, device="cpu")  # whatever torch's defaults have been set to
 
 
 def _balance(steps: Sequence[Step]) -> dict[int, Tensor]:
@@ -77,7 +88,7 @@ def _median(by_channel: Tensor) -> Tensor:
     return by_channel.nan_to_num(torch.nan, torch.nan, torch.nan).nanmedian().nan_to_num()
 
 
-def _span(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | None:
+def span_for(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | None:
     """The side of a tile of inputs, if this step is to be worked in tiles."""
     if not isinstance(step, Convolution) or (step.side, step.padding) not in ((1, 0), (3, 1), (5, 2)):
         return None
@@ -89,7 +100,7 @@ def _span(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | N
 def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains) -> Kernel:
     match step:
         case Convolution() if span:
-            return _winograd(step, numbers, span, gains)
+            return winograd_for(step, numbers, span, gains)
         case Convolution(padding=0):
             return _sparse(step, numbers, gains)
         case Convolution():
@@ -98,7 +109,11 @@ def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains
         case Stretch():
             return AdaptivePooling(step.side, step.shrink)
         case nn.MaxPool2d():
-            return MaxPooling(step.ceil_mode)
+            return Pool("max", step.ceil_mode)
+        case nn.AvgPool2d(divisor_override=None):
+            return Pool("mean", step.ceil_mode)
+        case L2Pooling():
+            return Pool("l2", step.ceil_mode, np.float32(step.TAPS), step.EPSILON * gains[0].numpy() ** 2)
         case LocalResponseNorm():
             return LRN(step.k, step.alpha)
     return _ThroughTorch(step)
@@ -110,13 +125,14 @@ def _panels(layer: Convolution, width: int, gains: Gains) -> Iterator[np.ndarray
         yield weights.numpy() * (after[:, None] / gains[0])[..., None, None].numpy()
 
 
-def _winograd(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains) -> Winograd:
+def winograd_for(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains) -> Winograd:
     outputs, inputs = layer.weight.shape[:2]
     filters = allocate(filters_shape(outputs, span**2, inputs, numbers), numbers.dtype)
-    transform, width = torch.from_numpy(filter_transform(span, layer.side)).float(), numbers.product_tile[1]
+    transform, width = filter_transform(span, layer.side).astype(np.float32), numbers.product_tile[1]
     for packed, panel in zip(filters, _panels(layer, PANEL, gains), strict=True):
         taps = torch.from_numpy(panel).reshape(-1, width, inputs, layer.side**2).permute(3, 0, 2, 1)
-        pack_filters((transform @ taps.flatten(1)).view(-1, *taps.shape[1:]).numpy(), packed)
+        # Autocast, or a setting for matrix products, could make torch's own product one of bf16.
+        pack_filters((transform @ taps.flatten(1).numpy()).reshape(-1, *taps.shape[1:]), packed)
     return Winograd(filters, span, span - layer.side + 1, (layer.bias * gains[1]).numpy(), layer.relu, layer.pool)
 
 

@@ -5,20 +5,22 @@ Python arithmetic on a `Vector` emits LLVM instructions, so a formula written on
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vggzoo.compiling import CPU_FEATURES
+from vggzoo.compiling import CPU_FEATURES, compiled
 
 LANES = 16 if "avx512bw" in CPU_FEATURES else 8
 VECTOR, LINE = 4 * LANES, 64
 """Bytes in a vector, and in a cache line."""
 
-_INT, _LONG = ir.IntType(32), ir.IntType(64)
+_INT, _LONG, _BITS = ir.IntType(32), ir.IntType(64), ir.IntType(LANES)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT16, _INT32, _INT64 = (ir.VectorType(ir.IntType(bits), 32 * LANES // bits) for bits in (16, 32, 64))
 _ROUNDER = 1.5 * 2**23  # in a sum with this, the last bit is worth 1
@@ -51,6 +53,34 @@ class Vector(Value):
 
     def __mul__(self, other: "Vector | float") -> "Vector":
         return self._like(self._emit("fmul", other, flags=["contract"]))
+
+    def unfused_product(self, other: "Vector") -> "Vector":
+        """Rounded before it is added to anything, so that equal products cancel exactly."""
+        return self._like(self._emit("fmul", other))
+
+    def __truediv__(self, other: "Vector") -> "Vector":
+        return self._like(self._emit("fdiv", other))
+
+    def sqrt(self) -> "Vector":
+        return self._like(self._call(f"llvm.sqrt.v{LANES}f32", _FLOATS, self.raw))
+
+    def total(self) -> "Vector":
+        """The sum of all lanes, in every lane."""
+        total = self
+        for bit in range(LANES.bit_length() - 1):
+            total += total._pick(total.raw, total.raw, np.arange(LANES) ^ 1 << bit)
+        return total
+
+    def exceeds(self, other: "Vector") -> "Integer":
+        """A bit for each lane."""
+        bits = self.builder.bitcast(self.builder.fcmp_ordered(">", self.raw, other.raw), _BITS)
+        return Integer(self.builder, self.builder.zext(bits, _LONG))
+
+    def where(self, bits: "Integer | int") -> "Vector":
+        """With zeros in the lanes whose bits are clear."""
+        mask = _BITS(bits) if isinstance(bits, int) else self.builder.trunc(bits.raw, _BITS)
+        lanes = self.builder.bitcast(mask, ir.VectorType(ir.IntType(1), LANES))
+        return self._like(self.builder.select(lanes, self.raw, _FLOATS(0.0)))
 
     def maximum(self, other: "Vector") -> "Vector":
         """The greater of the two in each lane. A NaN in this one stays."""
@@ -115,7 +145,7 @@ def reduce_lanes(vectors: Sequence[Vector], combine: Callable[[Vector, Vector], 
 
 
 class Integer(Value):
-    """An int64: a count, or an address in bytes."""
+    """An int64: a count, an address in bytes, or a bit for each lane."""
 
     def __add__(self, other: "Integer | int") -> "Integer":
         return Integer(self.builder, self._emit("add", other))
@@ -125,6 +155,15 @@ class Integer(Value):
 
     def __floordiv__(self, other: "Integer | int") -> "Integer":
         return Integer(self.builder, self._emit("udiv", other))
+
+    def __mod__(self, other: "Integer | int") -> "Integer":
+        return Integer(self.builder, self._emit("urem", other))
+
+    def __and__(self, other: "Integer") -> "Integer":
+        return Integer(self.builder, self._emit("and_", other))
+
+    def __xor__(self, other: "Integer") -> "Integer":
+        return Integer(self.builder, self._emit("xor", other))
 
     def _pointer(self, to: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.raw, to.as_pointer())
@@ -147,13 +186,26 @@ class Integer(Value):
     def load_int32(self) -> "Integer":
         return Integer(self.builder, self.builder.sext(self.builder.load(self._pointer(_INT)), _LONG))
 
+    def load_bits(self) -> "Integer":
+        return Integer(self.builder, self.builder.zext(self.builder.load(self._pointer(_BITS)), _LONG))
+
+    def store_bits(self, bits: "Integer") -> None:
+        self.builder.store(self.builder.trunc(bits.raw, _BITS), self._pointer(_BITS))
+
+    def store_lane(self, vector: Vector) -> None:
+        """The first."""
+        self.builder.store(self.builder.extract_element(vector.raw, _INT(0)), self._pointer(ir.FloatType()))
+
     def prefetch(self, level: int = 2) -> None:
         """Ask for this line in that level of the cache. No address, however wrong, can fault."""
         read, locality, data = _INT(0), _INT(4 - level), _INT(1)
         self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(ir.IntType(8)), read, locality, data)
 
     def zeros(self) -> Vector:
-        return Vector(self.builder, _FLOATS(0.0))
+        return self.repeated(0.0)
+
+    def repeated(self, number: float) -> Vector:
+        return Vector(self.builder, _FLOATS(number))
 
     def loop(self, count: "Integer | int", carried: list[Vector] | None = None) -> Iterator["Integer"]:
         """`range(count)` at run time: the body of a Python loop over this is emitted once.
@@ -172,7 +224,7 @@ class Integer(Value):
 
 @dataclass(frozen=True)
 class Array(Integer):
-    """The address of an array's first element. Indexing gives that of another."""
+    """The address of an array's first element. Indexing gives that of another. The last axis has no gaps."""
 
     dtype: np.dtype
     shape: Sequence[Integer]
@@ -184,6 +236,21 @@ class Array(Integer):
             address += at * stride if isinstance(at, Integer) else stride * at
         return address
 
+    def pixels(self) -> Iterator[tuple[Integer, Integer, Integer]]:
+        """A loop over the first three axes."""
+        for y in self.loop(self.shape[0]):
+            for image in self.loop(self.shape[1]):
+                for x in self.loop(self.shape[2]):
+                    yield y, image, x
+
+    def vectors(self, carried: list[Vector] | None = None) -> Iterator[Integer]:
+        """A loop over the last axis, which gives each vector's first index."""
+        for vector in self.loop(self.shape[-1] // LANES, carried):
+            yield vector * LANES
+
+
+BITS = np.dtype(f"uint{LANES}")
+"""Holds a bit for each lane."""
 
 Constant = tuple[int, ...]
 
@@ -205,7 +272,6 @@ def vectorised(emit: Callable[..., None]) -> Any:
                 return len(kind)
             if not isinstance(kind, types.Array):
                 return Integer(builder, context.cast(builder, raw, kind, types.int64))
-            assert kind.layout == "C"
             array, dtype = context.make_array(kind)(context, builder, raw), np.dtype(kind.dtype.name)
             strides: list[Integer | int] = [*integers(array.strides)[:-1], dtype.itemsize]
             return Array(builder, builder.ptrtoint(array.data, _LONG), dtype, integers(array.shape), strides)
@@ -217,3 +283,27 @@ def vectorised(emit: Callable[..., None]) -> Any:
 
     declare.__name__ = emit.__name__
     return intrinsic(declare)
+
+
+def for_python(kernel: Any) -> Callable[..., None]:
+    """Make a `vectorised` function or a `subroutine` callable from Python. Arrays of any strides share its code."""
+    launch = FunctionType(_launch.__code__, {"__name__": __name__, "_kernel": kernel})
+    launch.__qualname__ = kernel.__name__
+    dispatcher, entry_points = compiled(launch), {}
+
+    def call(*arguments: Any) -> None:
+        key = tuple(len(one) if isinstance(one, tuple) else getattr(one, "dtype", None) for one in arguments)
+        if key not in entry_points:
+            kinds = (numba.typeof(one) for one in arguments)
+            loose = [one.copy(layout="A", readonly=False) if isinstance(one, types.Array) else one for one in kinds]
+            entry_points[key] = dispatcher.compile((types.Tuple(loose),))
+        entry_points[key](arguments)
+
+    return call
+
+
+_kernel: Any
+
+
+def _launch(arguments: tuple[Any, ...]) -> None:
+    _kernel(*arguments)  # noqa: F821 (each copy of this function has its own)

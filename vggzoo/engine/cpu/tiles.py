@@ -1,7 +1,7 @@
 """Where the tiles of a convolution lie in its maps, and how far one convolution must be ahead of the next.
 
-A tile is two squares, the one that it reads and the one that it writes. A square is five integers: its map's first
-pixel among all the maps', the map's height and width, and its own top and left.
+A tile is two squares, the one that it reads and the one that it writes. A square is six integers: its map's first
+pixel among all the maps', the map's height and width, its own top and left, and the pixels from one row to the next.
 """
 
 import numpy as np
@@ -13,23 +13,39 @@ READS, WRITES = 0, 1
 
 @compiled
 def list_tiles(sources: np.ndarray, span: int, stride: int, pool: bool, ceil: bool) -> tuple[np.ndarray, np.ndarray]:
-    """From the maps' sizes: the sizes of their outputs, and the tiles in reading order, (tiles, 2, 5)."""
+    """From the maps' sizes: the sizes of their outputs, and the tiles in reading order, (tiles, 2, 6)."""
     targets, side, margin = (sources + ceil) >> pool, stride >> pool, (span - stride) // 2
     count = 0
     for rows, columns in targets:
         count += -(-rows // side) * -(-columns // side)
-    tiles, tile, source, target = np.empty((count, 2, 5), np.int64), 0, 0, 0
+    tiles, tile, source, target = np.empty((count, 2, 6), np.int64), 0, 0, 0
     for index in range(len(sources)):
         (height, width), (rows, columns) = sources[index], targets[index]
         for y in range(0, rows, side):
             for x in range(0, columns, side):
-                reads = source, height, width, (y << pool) - margin, (x << pool) - margin
-                for at, written in enumerate((target, rows, columns, y, x)):  # assigning a row is slow to compile
+                reads = source, height, width, (y << pool) - margin, (x << pool) - margin, width
+                for at, written in enumerate((target, rows, columns, y, x, columns)):  # a whole row compiles slowly
                     tiles[tile, READS, at], tiles[tile, WRITES, at] = reads[at], written
                 tile += 1
         source += height * width
         target += rows * columns
     return targets, tiles
+
+
+@compiled
+def tiles_of_band(
+    maps: int, height: int, width: int, top: int, bottom: int, left: int, right: int, span: int, stride: int
+) -> np.ndarray:
+    """The tiles in that part of maps of one size that lie side by side, for a convolution that does not pool."""
+    tiles, tile = np.empty((maps * -((top - bottom) // stride) * -((left - right) // stride), 2, 6), np.int64), 0
+    for y in range(top, bottom, stride):
+        for image in range(maps):
+            for x in range(left, right, stride):
+                for square, margin in enumerate(((span - stride) // 2, 0)):
+                    for at, number in enumerate((image * width, height, width, y - margin, x - margin, maps * width)):
+                        tiles[tile, square, at] = number
+                tile += 1
+    return tiles
 
 
 @compiled
@@ -61,7 +77,7 @@ def locate(rows: np.ndarray, squares: np.ndarray, side: int, outside: np.ndarray
     for at in range(len(squares)):
         first, height, width, y, x = squares[at, 0], squares[at, 1], squares[at, 2], squares[at, 3], squares[at, 4]
         for i in range(side):
-            start = (first + (y + i) * width + x) % len(rows)
+            start = (first + (y + i) * squares[at, 5] + x) % len(rows)
             if 0 <= y + i < height and x >= 0 and x + side <= width and start + side <= len(rows):
                 for j in range(side):
                     to[at, i * side + j] = origin + (start + j) * pitch

@@ -14,7 +14,7 @@ import numpy as np
 
 from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.isa import PANEL, format_of
-from vggzoo.engine.cpu.ops import Kind, Maps, Scratch
+from vggzoo.engine.cpu.ops import Maps, Scratch
 from vggzoo.engine.cpu.products import multiply
 from vggzoo.engine.cpu.rounding import NOTES, round_tile
 from vggzoo.engine.cpu.simd import LANES, Constant, constant
@@ -22,8 +22,8 @@ from vggzoo.engine.cpu.tiles import READS, WRITES, keep_ahead, list_tiles, locat
 from vggzoo.engine.cpu.transforms import finish_rows, transform_columns, transform_input
 from vggzoo.parallel import Team
 
-_BAND_BYTES = 2**21
-_TILES_WORTH_A_THREAD = 24
+BAND_BYTES = 2**21
+TILES_WORTH_A_THREAD = 24
 _UNPOOLED, _POOLED = constant(1), constant(2)
 _BUFFERS, _RINGS = Scratch(), Scratch()
 
@@ -59,14 +59,14 @@ class Winograd:
 
     def convolve(self, source: np.ndarray, tiles: np.ndarray, target: np.ndarray, part: slice, panels: slice) -> None:
         points, vectors, chunk = self.span**2, math.ceil(source.shape[1] / LANES), self.chunk(source.shape[1])
-        kinds = (  # odd lengths keep their rows from falling on the same cache sets
-            ((points, chunk | 1, vectors * LANES), self.filters.dtype),
-            ((chunk, points | 1, PANEL), np.float32),
-            ((max(vectors, PANEL // LANES), points | 1, LANES), np.float32),
-            ((math.ceil(points / LANES) * LANES, LANES), np.float32),
-        )
         layer = self.filters, *map(constant, (self.span, self.stride)), self.group, self.bias, self.relu, self.pool
-        with _BUFFERS.lend(*kinds) as buffers:
+        with _BUFFERS.lend() as take:
+            buffers = (  # odd lengths keep their rows from falling on the same cache sets
+                take((points, chunk | 1, vectors * LANES), self.filters.dtype),
+                take((chunk, points | 1, PANEL), np.float32),
+                take((max(vectors, PANEL // LANES), points | 1, LANES), np.float32),
+                take((math.ceil(points / LANES) * LANES, LANES), np.float32),
+            )
             _convolve(source, tiles[part], panels.start, panels.stop, *layer, *buffers, target)
 
 
@@ -79,22 +79,22 @@ def in_bands(layers: Sequence[Winograd], source: Maps, team: Team) -> Maps:
         tiles.append(listed)
     target, count, channels = Maps.empty(sizes, len(last.bias)), len(tiles[-1]), len(last.bias)
 
-    in_a_band = max(_BAND_BYTES // (last.stride**2 * channels * 4), last.chunk(channels)) * team.size
+    in_a_band = max(BAND_BYTES // (last.stride**2 * channels * 4), last.chunk(channels)) * team.size
     bands = math.ceil(count / in_a_band) if len(layers) > 1 else 1
     ends = [np.append(np.arange(bands) * count // bands // last.group * last.group, count)]
-    kinds: list[Kind] = []
+    rings: list[tuple[int, int]] = []
     for at in reversed(range(len(layers) - 1)):
         layer, writes, reads = layers[at], tiles[at][:, WRITES], tiles[at + 1][:, READS]
         earlier, pixels = keep_ahead(writes, layer.side, layer.group, reads, layers[at + 1].span, ends[0])
         ends.insert(0, earlier)
-        kinds.insert(0, ((pixels, len(layer.bias)), np.float32))
+        rings.insert(0, (pixels, len(layer.bias)))
 
-    with _RINGS.lend(*kinds) as rings:
-        maps = [source.rows, *rings, target.rows]
+    with _RINGS.lend() as take:
+        maps = [source.rows, *(take(ring, np.float32) for ring in rings), target.rows]
         for band, (at, layer) in product(range(bands), enumerate(layers)):
             if len(some := tiles[at][ends[at][band] : ends[at][band + 1]]):
                 work = partial(layer.convolve, maps[at], some, maps[at + 1])
-                team.run(work, team.divide(len(some), _TILES_WORTH_A_THREAD, len(layer.filters)))
+                team.run(work, team.divide(len(some), TILES_WORTH_A_THREAD, len(layer.filters)))
     return target
 
 
@@ -120,7 +120,7 @@ def _convolve(
     # Pixels outside a map are read from `padding` and written to `discard`, so no tile is a special case.
     padding, discard = np.zeros(factors.shape[2], np.float32), np.empty(target.shape[1], np.float32)
     floor, unrounded = np.full(1, 0 if relu else -np.inf, np.float32), spare[: factors.shape[2] // LANES]
-    steps = source.shape[1] * filters.itemsize // 4
+    steps = filters.shape[3] - 2 * (filters.itemsize == 2)  # the source may have more channels
     size = group * math.ceil(len(tiles) / group / math.ceil(len(tiles) / len(products)))  # so that no chunk is short
     factors[:, len(tiles) : size] = 0  # rows that only fill up a group
     inputs, outputs = np.zeros((size + 1, len(factors)), np.int64), np.zeros((size, len(factors)), np.int64)

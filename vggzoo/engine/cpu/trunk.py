@@ -1,0 +1,276 @@
+"""A net's convolutions on pictures of one size: several outputs from one pass, and the gradient of the input.
+
+That gradient goes through the same kernel, with the filters turned round and transposed. Since the weights need none,
+all that the forward pass keeps is a bit for each ReLU and two for each pooling window.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TypeVar
+
+import numpy as np
+from torch import nn
+
+from vggzoo.engine.cpu.isa import NumberFormat
+from vggzoo.engine.cpu.ops import Allocator, Scratch, allocate, rescale
+from vggzoo.engine.cpu.pack import Gains, balanced, kernel_for, span_for, winograd_for
+from vggzoo.engine.cpu.pooling import Pool, Windows, window, window_weights
+from vggzoo.engine.cpu.simd import BITS, LANES, Array, constant, for_python, vectorised
+from vggzoo.engine.cpu.stream import ALL, Backward, Layer, Stage, Stream, Visitor, Where
+from vggzoo.engine.cpu.tiles import tiles_of_band
+from vggzoo.engine.cpu.winograd import Winograd
+from vggzoo.engine.plan import Convolution, Plan, Pooling, Step
+from vggzoo.parallel import Team, shares, thread_count, workers
+
+R = TypeVar("R")
+
+BOOST = np.float32(2**24)
+"""Gradients travel multiplied by this. A mean over a large map leaves them so small that their squares would vanish."""
+_GROUP_PIXELS = 2**18  # maps that go together share each reading of the weights
+_HUGE_PIXELS = 2**21  # with more, a group's memory is too much for each thread to have one
+_MOST_KEPT = 2**29
+_LARGE_TILE_BLOCKS = 1, 2, 3  # the fourth's would take 85 MB in fp32, each way
+
+
+def can_stream(step: Step, channels: int) -> bool:
+    """Whether `CpuTrunk` has this step, in a net whose input has so many channels."""
+    if isinstance(step, Convolution):
+        return channels <= LANES and bool(span_for(step, (), NumberFormat((1, 1), (1, 1))))
+    return isinstance(step, nn.ReLU | Pooling) and getattr(step, "divisor_override", None) is None
+
+
+class CpuTrunk:
+    """The steps of a plan, packed. A tap is a `Layer` that reads the output of a step, or with −1 the net's input."""
+
+    def __init__(self, plan: Plan, numbers: NumberFormat) -> None:
+        self.plan, self._scratch = plan, Scratch(_MOST_KEPT)
+        self.units: dict[int, np.ndarray] = {-1: np.float32(np.arange(LANES) < len(plan.gain))}
+        """By step, what its channels must be multiplied by to give the net's. Those that fill up a panel have 0."""
+        self._layers: list[list[Layer]] = []
+        self._convolutions: list[_Convolving] = []
+        for index, (step, own_numbers, gains, channels) in enumerate(balanced(plan, numbers)):
+            self.units[index] = (np.arange(len(gains[1])) < channels) / gains[1].numpy()
+            if isinstance(step, Convolution):
+                blocks = tuple(block for block in own_numbers.large_tile_blocks if block in _LARGE_TILE_BLOCKS)
+                forward = replace(own_numbers, large_tile_blocks=blocks)
+                backward = replace(numbers, large_tile_blocks=_LARGE_TILE_BLOCKS)
+                self._convolutions.append(convolving := _Convolving(step, plan.steps[:index], gains, forward, backward))
+                after: list[Layer] = [partial(_rectifying, True)] * step.relu + [Pool("max", False).layer] * step.pool
+                self._layers.append([convolving, *after])
+            elif isinstance(step, nn.ReLU):
+                self._layers.append([partial(_rectifying, False)])
+            else:
+                pool = kernel_for(step, numbers, None, gains)
+                assert isinstance(pool, Pool)
+                self._layers.append([pool.layer])
+
+    def prepare_backward(self) -> None:
+        """Pack the transposed filters now, and not in each thread that is the first to need them."""
+        for convolving in self._convolutions:
+            convolving.transposed  # noqa: B018
+
+    def in_groups(self, work: Callable[[slice, Team, Allocator], R], groups: Sequence[slice], pixels: int) -> list[R]:
+        """`work` for each group of items with so many pixels, on threads, with memory that is lent while it lasts."""
+
+        def with_memory(group: slice, team: Team) -> R:
+            with self._scratch.lend() as take:
+                return work(group, team, take)
+
+        with workers(threads := thread_count()) as pool:
+            return list(Team(pool, threads).share_out(with_memory, groups, lambda _: pixels > _HUGE_PIXELS))
+
+    def forward(self, stream: Stream, pictures: Sequence[np.ndarray], taps: Iterable[tuple[int, Layer]]) -> "Tape":
+        """`pictures` are batches, (n, channels, height, width), whose maps are to lie side by side."""
+        plan, height, width = self.plan, *pictures[0].shape[2:]
+
+        def read(stage: Stage, where: Where, _: slice) -> None:
+            values, start = stage[where], 0
+            values.fill(0)
+            for batch in pictures:
+                place, start = values[:, start : start + len(batch)], start + len(batch)
+                rescale(side_by_side(batch)[where], plan.gain, plan.shift, False, place)
+
+        layers: list[list[Layer]] = [*map(list, self._layers), []]
+        for index, tap in taps:
+            layers[index].append(tap)
+        stream.stages.append(Stage(height, width, LANES, read))
+        backwards = [layer(stream) for step in (layers[-1], *layers[:-1]) for layer in step]
+        stream.run()
+        return Tape(backwards, (stream.last.height, stream.last.width, stream.last.channels), plan.gain)
+
+    def maps(self, x: np.ndarray, outputs: Sequence[np.ndarray], with_backward: bool) -> Callable[..., None]:
+        """Fill the plan's `outputs` from `x`. All are (n, channels, height, width), in any layout.
+
+        Returns the backward pass: from a gradient for each output, or None, it fills an array with that of `x`.
+        """
+        pixels, given = x.shape[2] * x.shape[3], list[np.ndarray | None]()
+        groups, tapes = groups_of(len(x), pixels), {}
+
+        def tap(at: int, group: slice, stream: Stream) -> Backward:
+            units = self.units[self.plan.outputs[at]][: outputs[at].shape[1]]
+            stream.last.visitors.append(_writing(side_by_side(outputs[at][group]), units))
+
+            def add(gradients: Stream) -> None:
+                if (gradient := given[at]) is not None:
+                    source, gain = side_by_side(gradient[group]), units * BOOST
+                    gradients.last.visitors.append(lambda part, to: rescale(source[to], gain, 0 * gain, True, part))
+
+            return add
+
+        def forward(group: slice, team: Team, take: Allocator) -> None:
+            stream = Stream(len(x[group]), team, take, allocate, ALL if with_backward else slice(0))
+            taps = [(index, partial(tap, at, group)) for at, index in enumerate(self.plan.outputs)]
+            tapes[group.start] = self.forward(stream, [x[group]], taps)
+
+        def backward(gradients: Sequence[np.ndarray | None], of_x: np.ndarray) -> None:
+            given[:] = gradients
+            self.in_groups(lambda group, *means: tapes[group.start].backward(*means, of_x[group]), groups, pixels)
+
+        self.in_groups(forward, groups, pixels)
+        return backward
+
+
+@dataclass(frozen=True)
+class Tape:
+    """What a forward pass leaves for the backward pass."""
+
+    backwards: Sequence[Backward]
+    shape: tuple[int, int, int]
+    """The height, width and channels of the last stage."""
+    gain: np.ndarray
+
+    def backward(self, team: Team, take: Allocator, gradient: np.ndarray) -> None:
+        """Fill `gradient`, (wanted maps, channels, height, width), from what the taps add on the way."""
+        stream = Stream(len(gradient), team, take, take)
+        stream.stages.append(Stage(*self.shape, lambda stage, where, _: stage[where].fill(0)))
+        for backward in reversed(self.backwards):
+            backward(stream)
+        stream.last.visitors.append(_writing(side_by_side(gradient), self.gain / BOOST))
+        stream.run()
+
+
+def groups_of(count: int, pixels: int) -> list[slice]:
+    """Of items with so many pixels each. If there are enough, every thread gets as many groups."""
+    threads = thread_count()
+    return shares(count, threads * math.ceil(count / threads / max(1, _GROUP_PIXELS // pixels)))
+
+
+def side_by_side(batch: np.ndarray) -> np.ndarray:
+    """From torch's order of axes to a stream's."""
+    return batch.transpose(2, 0, 3, 1)
+
+
+def _writing(target: np.ndarray, gain: np.ndarray) -> Visitor:
+    return lambda values, where: rescale(values, gain, 0 * gain, False, target[where])
+
+
+class _Convolving:
+    def __init__(
+        self, step: Convolution, earlier: Sequence[Step], gains: Gains, forward: NumberFormat, backward: NumberFormat
+    ) -> None:
+        self.step, self.earlier, self.gains, self.numbers = replace(step, pool=False), earlier, gains, backward
+        self.kernel = self._packed(self.step, forward, gains)
+
+    def _packed(self, step: Convolution, numbers: NumberFormat, gains: Gains) -> Winograd:
+        span = span_for(step, self.earlier, numbers)
+        assert span
+        return winograd_for(step, numbers, span, gains)
+
+    @cached_property
+    def transposed(self) -> Backward:
+        step, (before, after) = self.step.transposed(), self.gains
+        if self.earlier:
+            return partial(_convolve, self._packed(step, self.numbers, (1 / after, 1 / before)))
+        weights = (step.weight * after[:, None, None]).permute(2, 3, 0, 1).flatten(0, 1).contiguous()
+        return partial(_convolve_to_colours, weights.numpy())
+
+    def __call__(self, stream: Stream) -> Backward:
+        _convolve(self.kernel, stream)
+        return lambda gradients: self.transposed(gradients)
+
+
+def _convolve(kernel: Winograd, stream: Stream) -> None:
+    source, maps, margin = stream.last, stream.maps, (kernel.span - kernel.stride) // 2
+    size, channels = (source.height, source.width), len(kernel.bias)
+
+    def make(stage: Stage, where: Where, panels: slice) -> None:
+        rows, _, columns = where
+        tiles = tiles_of_band(
+            maps, *size, rows.start, rows.stop, columns.start, columns.stop, kernel.span, kernel.stride
+        )
+        kernel.convolve(source.ring.reshape(-1, source.channels), tiles, stage.ring.reshape(-1, channels), ALL, panels)
+
+    def reads(rows: slice) -> slice:
+        return slice(max(0, rows.start - margin), min(rows.stop + margin, source.height))
+
+    tiling = kernel.stride, kernel.chunk(source.channels), len(kernel.filters)
+    stream.stages.append(Stage(*size, channels, make, reads, *tiling))
+
+
+def _convolve_to_colours(weights: np.ndarray, stream: Stream) -> None:
+    """By (taps, colours, channels). Winograd's kernel would make a whole panel of colours."""
+    source, side = stream.last, math.isqrt(len(weights))
+    down, across = (Windows.padded(length, 1, np.ones(side, np.float32)) for length in (source.height, source.width))
+    sizes = constant(side), constant(weights.shape[1])
+
+    def make(stage: Stage, where: Where, _: slice) -> None:
+        _sum_channels(*sizes, source.ring, *down.of(where[0]), *across.of(where[2]), weights, stage[where])
+
+    stream.stages.append(Stage(source.height, source.width, LANES, make, down.reads))
+
+
+@for_python
+@vectorised
+def _sum_channels(
+    side: int,
+    colours: int,
+    source: Array,
+    rows: Array,
+    rows_inside: Array,
+    columns: Array,
+    columns_inside: Array,
+    weights: Array,
+    target: Array,
+) -> None:
+    for pixel in target.pixels():
+        inputs, inside = (
+            window(source, rows, columns, side, pixel),
+            window_weights(rows_inside, columns_inside, side, pixel),
+        )
+        sums = [target.zeros()] * (side * colours)  # by row and colour, so that few additions wait for one another
+        for channel in source.vectors(sums):
+            for tap, address in enumerate(inputs):
+                value = (address + channel * 4).load() * inside[tap]
+                for colour in range(colours):
+                    sums[tap // side * colours + colour] += value * weights[tap, colour, channel].load()
+        by_colour = [sum(sums[at + colours :: colours], sums[at]).total().where(1 << at) for at in range(colours)]
+        target[pixel].store(sum(by_colour[1:], by_colour[0]))
+
+
+def _rectifying(is_done: bool, stream: Stream) -> Backward:
+    """A ReLU, which the convolution may have done already."""
+    wanted, bits = stream.wanted, stream.kept(stream.last.channels // LANES, dtype=BITS)
+    if not is_done:
+        stream.last.visitors.append(lambda values, _: np.maximum(values, 0, out=values))
+    if stream.count_wanted:
+        stream.last.visitors.append(lambda values, where: _note_positive(values[:, wanted], bits[where]))
+    return lambda gradients: gradients.last.visitors.append(lambda values, where: _mask(values, bits[where]))
+
+
+@for_python
+@vectorised
+def _note_positive(values: Array, bits: Array) -> None:
+    for pixel in values.pixels():
+        for channel in values.vectors():
+            bits[*pixel, channel // LANES].store_bits(values[*pixel, channel].load().exceeds(values.zeros()))
+
+
+@for_python
+@vectorised
+def _mask(values: Array, bits: Array) -> None:
+    for pixel in values.pixels():
+        for channel in values.vectors():
+            place = values[*pixel, channel]
+            place.store(place.load().where(bits[*pixel, channel // LANES].load_bits()))

@@ -1,0 +1,1 @@
+"""Perceptual losses and metrics, and the job that compares pictures with them."""

@@ -1,0 +1,210 @@
+"""A net and its terms, as a function of two batches: on the backend that suits their device, and under autograd.
+
+A pair's distance is one number, so its gradient is computed with it, while the maps are at hand. All that then waits
+for the backward pass is as large as the pictures.
+"""
+
+import math
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from vggzoo.devices import choose_dtype
+from vggzoo.engine.autograd import is_transformed, plain_gradients
+from vggzoo.engine.cpu.isa import this_processor
+from vggzoo.engine.cpu.trunk import can_stream
+from vggzoo.engine.plan import Convolution, Plan, lengths_after, pools, stride
+from vggzoo.parallel import shares
+from vggzoo.perceptual.on_cpu import OnCpu
+from vggzoo.perceptual.on_torch import OnTorch
+from vggzoo.perceptual.terms import Local, Pair, Read, Region, Tap
+
+_BY_KEY = WeakValueDictionary[str, "Measure"]()
+"""An operator of torch's takes only tensors and plain values."""
+
+
+class Measure:
+    def __init__(self, plan: Plan, taps: Sequence[Tap], precision: str) -> None:
+        if precision not in this_processor().formats:
+            choose_dtype(precision, torch.device("cpu"))
+        self.plan, self.taps, self.precision = plan, taps, precision
+        self._backends: dict[torch.device, OnCpu | OnTorch] = {}
+        self._key = uuid.uuid4().hex
+        _BY_KEY[self._key] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Measure, (self.plan, self.taps, self.precision)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # it never changes
+
+    def backend(self, device: torch.device) -> OnCpu | OnTorch:
+        if device not in self._backends:
+            numbers = device.type == "cpu" and this_processor().formats.get(self.precision)
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+                if numbers and all(can_stream(step, len(self.plan.gain)) for step in self.plan.steps):
+                    self._backends[device] = OnCpu(self.plan, self.taps, numbers)
+                else:  # int16 is the quickest where there is one, and asks for no more than that
+                    precision = "auto" if self.precision == "int16" else self.precision
+                    self._backends[device] = OnTorch(self.plan, self._taps_on(device), device, precision)
+        return self._backends[device]
+
+    def _taps_on(self, device: torch.device) -> list[Tap]:
+        return [replace(tap, term=tap.term.to(device)) for tap in self.taps]
+
+    def __call__(self, x: Tensor, y: Tensor | None, features: list[Tensor]) -> Tensor:
+        """(n,), from a batch and either another or its `features`."""
+        pictures = [x] if y is None else [x, y]
+        if is_transformed(*pictures):
+            return self.plain(x, y, *features)[0]
+        of_x, of_y = (one is not None and one.requires_grad and torch.is_grad_enabled() for one in (x, y))
+        return _distances(self._key, x, y, of_x, of_y, features)[0]
+
+    def plain(self, x: Tensor, y: Tensor | None, *features: Tensor) -> tuple[Tensor]:
+        """The same by torch's own operations, with all that autograd keeps."""
+        taps, steps = self._taps_on(x.device), self.plan.steps
+        steps = [step.to(x.device, torch.float32) if isinstance(step, Convolution) else step for step in steps]
+
+        def maps(pictures: Tensor) -> list[Tensor]:
+            outputs = {-1: (latest := self.plan.net_input(pictures))}
+            for index, step in enumerate(steps):
+                latest = step(latest)
+                outputs |= {index: latest} if index in self.plan.outputs else {}
+            return [outputs[tap.step] for tap in taps]
+
+        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+            targets = (
+                features if y is None else [tap.term.features(one) for tap, one in zip(taps, maps(y), strict=True)]
+            )
+            totals = [
+                tap.term.total(tap.term.sums(one, target.float()))
+                for tap, one, target in zip(taps, maps(x), targets, strict=True)
+            ]
+            return (self._distance(taps, x.shape, totals),)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def features(self, y: Tensor) -> list[Tensor]:
+        """What each term needs of a fixed target."""
+        with torch.autocast(y.device.type, enabled=False):
+            maps = (backend := self.backend(y.device)).maps(y)
+            return [tap.term.features(maps[tap.step].float()) for tap in backend.taps]
+
+    @torch.no_grad()
+    def heat_maps(self, x: Tensor, y: Tensor) -> Iterator[Tensor]:
+        """Of each term that is a mean over positions: its values at those, (n, height, width)."""
+        backend, pair = self.backend(x.device), Pair(x.detach(), y.detach())
+        local = {at: tap.term for at, tap in enumerate(self.taps) if isinstance(tap.term, Local)}
+        sizes = self._sizes(x.shape)
+        maps = {at: torch.empty(len(x), *sizes[at], dtype=torch.float32, device=x.device) for at in local}
+
+        def fill(group: slice, read: Read) -> None:
+            for places, sums in self._by_window(read, pair[group], backend.window):
+                for at, one in maps.items():
+                    one.data[group, *places[at]] = sums[at]
+
+        with torch.autocast(x.device.type, enabled=False):
+            backend.in_groups(fill, pair)
+        return (maps[at].mul_(term.weight) for at, term in local.items())
+
+    def with_gradients(self, pair: Pair) -> list[Tensor]:
+        """The distances and, for each side that is wanted, the gradient of their sum."""
+        backend = self.backend(pair.x.device)
+        distance = partial(self._distance, backend.taps, pair.x.shape)
+
+        def totals(sums: Sequence[Tensor]) -> list[Tensor]:
+            return [tap.term.total(one) for tap, one in zip(self.taps, sums, strict=True)]
+
+        def of_group(group: slice, read: Read) -> list[Tensor]:
+            if any(pair.wanted) or pair.features:
+                sums, backward = read(pair[group], [(slice(0, h), slice(0, w)) for h, w in self._sizes(pair.x.shape)])
+                if not any(pair.wanted):
+                    return [distance(totals(sums))]
+                distances, slopes = torch.func.vjp(distance, totals(sums))[:2]
+                return [distances, *backward(slopes(torch.ones_like(distances))[0])]
+            parts = [totals(sums) for _, sums in self._by_window(read, pair[group], backend.window)]
+            return [distance([torch.stack(each).sum(0) for each in zip(*parts, strict=True)])]
+
+        with torch.autocast(pair.x.device.type, enabled=False):
+            return [torch.cat(each) for each in zip(*backend.in_groups(of_group, pair), strict=True)]
+
+    def _sizes(self, shape: Sequence[int]) -> list[tuple[int, int]]:
+        """Of each term's maps, for a batch of that shape."""
+        heights, widths = (lengths_after(self.plan.steps, side) for side in shape[2:])
+        return [(heights[tap.step], widths[tap.step]) for tap in self.taps]
+
+    def _distance(self, taps: Sequence[Tap], shape: Sequence[int], totals: Sequence[Tensor]) -> Tensor:
+        each = zip(taps, totals, self._sizes(shape), strict=True)
+        return torch.stack([tap.term.distance(total, height * width) for tap, total, (height, width) in each]).sum(0)
+
+    def _by_window(self, read: Read, pair: Pair, most: Sequence[int]) -> Iterator[tuple[list[Region], list[Tensor]]]:
+        """The sums of a picture that may be too large to read at once, and which positions of each map they are for.
+
+        A window is read with margins that hold all that its positions see, so it gives what the whole picture would.
+        """
+        for (rows, *down), (columns, *across) in product(*map(self._cuts, pair.x.shape[2:], most)):
+            places, regions = (list(zip(*both, strict=True)) for both in zip(down, across, strict=True))
+            yield places, read(Pair(*(one[..., rows, columns] for one in pair.pictures)), regions)[0]
+
+    def _cuts(self, length: int, most: int) -> Iterator[tuple[slice, list[slice], list[slice]]]:
+        """Along one axis: the pixels to read, and the positions that count in each whole map and in the window's."""
+        steps, reach, cell = self.plan.steps, 0, 1
+        for step in steps:
+            reach, cell = reach + cell * (step.padding if isinstance(step, Convolution) else 0), cell << pools(step)
+            reach += cell // 2 * pools(step)
+        margin, whole = math.ceil(reach / cell) * cell, lengths_after(steps, length)
+        has_fc_layers = any(isinstance(step, Convolution) and step.side > 2 * step.padding + 1 for step in steps)
+        count = 1 if length <= most or has_fc_layers else math.ceil(length / max(most - 2 * margin, margin))
+        for cells in shares(math.ceil(length / cell), count):
+            start, stop = cells.start * cell, cells.stop * cell
+            first, places, regions = max(0, start - margin), [], []
+            for tap in self.taps:
+                size = stride(steps[: tap.step + 1])
+                places.append(place := slice(start // size, min(stop // size, whole[tap.step])))
+                regions.append(slice(place.start - first // size, place.stop - first // size))
+            yield slice(first, stop + margin), places, regions
+
+
+@torch.library.custom_op("vggzoo::perceptual_distances", mutates_args=())
+def _distances(
+    key: str, x: Tensor, y: Tensor | None, of_x: bool, of_y: bool, features: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As one operator, `torch.compile` takes it whole. A gradient that is not wanted is empty."""
+    pair = Pair(x.detach(), y if y is None else y.detach(), features, (of_x, of_y))
+    distances, *gradients = _BY_KEY[key].with_gradients(pair)
+    of_each = [gradients.pop(0).contiguous() if wanted else distances.new_empty(0) for wanted in pair.wanted]
+    return distances, of_each[0], of_each[1]
+
+
+@_distances.register_fake
+def _shapes(key: str, x: Tensor, y: Tensor | None, of_x: bool, of_y: bool, features: list[Tensor]) -> tuple:
+    shapes = x.shape[:1], x.shape if of_x else (0,), x.shape if of_y else (0,)
+    return tuple(x.new_empty(shape, dtype=torch.float32) for shape in shapes)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    key, x, y, *ctx.wanted, features = inputs
+    ctx.measure = _BY_KEY[key]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:], x, y, *features)
+
+
+def _backward(ctx: Any, slope: Tensor, *_: Tensor) -> tuple[Any, ...]:
+    of_x, of_y, *inputs = ctx.saved_tensors
+    if torch.is_grad_enabled():  # for a second derivative
+        of_x, of_y, *_ = plain_gradients(ctx.measure.plain, inputs, [slope])
+    else:
+        both = zip((of_x, of_y), ctx.wanted, strict=True)
+        of_x, of_y = (one * slope[:, None, None, None] if is_wanted else None for one, is_wanted in both)
+    return None, of_x, of_y, None, None, [None] * len(inputs[2:])
+
+
+_distances.register_autograd(_backward, setup_context=_keep)

@@ -1,0 +1,167 @@
+"""What is compared at one layer, in plain torch. A distance is a sum of such terms.
+
+A term first reduces two maps, (n, channels, height, width), to sums over their positions. So a large picture can be
+read in parts, and `on_cpu.py` can make the same sums band by band.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+INPUT = "input"
+"""In place of a layer's name: the picture, normalised for the net."""
+
+
+@dataclass(frozen=True, eq=False)
+class Term(ABC):
+    layer: str
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, **{name: one.to(device) for name, one in vars(self).items() if isinstance(one, Tensor)})
+
+    def features(self, y: Tensor) -> Tensor:
+        """All that is needed of the target's map."""
+        return y
+
+    @abstractmethod
+    def sums(self, x: Tensor, features: Tensor) -> Tensor: ...
+
+    def total(self, sums: Tensor) -> Tensor:
+        """The form in which the sums of a picture's parts add up."""
+        return sums
+
+    @abstractmethod
+    def distance(self, total: Tensor, positions: int) -> Tensor:
+        """(n,)"""
+
+
+@dataclass(frozen=True, eq=False)
+class Local(Term):
+    """A mean over positions. Its sums are each position's own, (n, height, width)."""
+
+    weight: float
+
+    def total(self, sums: Tensor) -> Tensor:
+        return sums.sum((1, 2))
+
+    def distance(self, total: Tensor, positions: int) -> Tensor:
+        return total * (self.weight / positions)
+
+
+@dataclass(frozen=True, eq=False)
+class Difference(Local):
+    power: int
+    """1 for the absolute difference, 2 for its square."""
+
+    def sums(self, x: Tensor, features: Tensor) -> Tensor:
+        return _to_power(x - features, self.power).sum(1)
+
+
+@dataclass(frozen=True, eq=False)
+class UnitDifference(Local):
+    """LPIPS's (Zhang et al., 2018): the squared difference of the two positions' directions."""
+
+    by_channel: Tensor
+    EPSILON: ClassVar[float] = 1e-10
+
+    def sums(self, x: Tensor, features: Tensor) -> Tensor:
+        # Where all of a position's channels are zero, the root's own gradient is infinite.
+        x, y = (
+            one / (one.square().sum(1, keepdim=True).clamp(min=1e-24).sqrt() + self.EPSILON) for one in (x, features)
+        )
+        return ((x - y).square() * self.by_channel[:, None, None]).sum(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Gram(Term):
+    """Style (Gatys et al., 2016): the difference of the Gram matrices, each divided by its map's size."""
+
+    weight: float
+    power: int
+
+    def features(self, y: Tensor) -> Tensor:
+        return _gram(y) / (y.shape[2] * y.shape[3])
+
+    def sums(self, x: Tensor, features: Tensor) -> Tensor:
+        return (self.features(x) - features) * (x.shape[2] * x.shape[3])
+
+    def distance(self, total: Tensor, positions: int) -> Tensor:
+        return self.weight * _to_power(total / (positions * total.shape[1]), self.power).mean((1, 2))
+
+
+@dataclass(frozen=True, eq=False)
+class TextureAndStructure(Term):
+    """DISTS's (Ding et al., 2020): how far each channel's means, and its covariance, are from agreeing.
+
+    The sums are (n, 2, 3, channels): of the values and of their squares, for x, y and x − y.
+    """
+
+    texture: Tensor
+    structure: Tensor
+    """The two parts' weights, by channel."""
+    gain: Tensor
+    shift: Tensor
+    """What is compared is map × gain + shift."""
+    EPSILON: ClassVar[float] = 1e-6
+
+    def sums(self, x: Tensor, features: Tensor) -> Tensor:
+        moments = zip(*(torch.var_mean(one, (2, 3), correction=0) for one in (x, features, x - features)), strict=True)
+        variances, means = (torch.stack(one, 1).to(torch.float32 if x.is_mps else torch.float64) for one in moments)
+        return torch.stack([means, variances + means.square()], 1) * (x.shape[2] * x.shape[3])
+
+    def distance(self, total: Tensor, positions: int) -> Tensor:
+        means, squares = (total / positions).unbind(1)
+        x_variance, y_variance, unshared = ((squares - means.square()).clamp(min=0) * self.gain.square()).unbind(1)
+        x, y, apart = (means * self.gain).unbind(1)
+        texture = apart.square() / ((x + self.shift).square() + (y + self.shift).square() + self.EPSILON)
+        structure = unshared / (x_variance + y_variance + self.EPSILON)
+        return (texture * self.texture + structure * self.structure).sum(1).float()
+
+
+def _to_power(difference: Tensor, power: int) -> Tensor:
+    return difference.abs() if power == 1 else difference.square()
+
+
+def _gram(maps: Tensor) -> Tensor:
+    return maps.flatten(2) @ maps.flatten(2).mT
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A term in its place in a plan."""
+
+    term: Term
+    step: int
+    """−1 for the net's input."""
+    channels: int
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A batch, and either the batch of its targets or each term's features of them."""
+
+    x: Tensor
+    y: Tensor | None
+    features: list[Tensor] = field(default_factory=list)
+    wanted: tuple[bool, bool] = (False, False)
+    """Whether each of x and y needs a gradient."""
+
+    @property
+    def pictures(self) -> list[Tensor]:
+        return [self.x] if self.y is None else [self.x, self.y]
+
+    def __getitem__(self, some: slice) -> "Pair":
+        y = self.y if self.y is None else self.y[some]
+        return Pair(self.x[some], y, [one[some] for one in self.features], self.wanted)
+
+
+Region = tuple[slice, slice]
+Read = Callable[[Pair, Sequence[Region]], tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]]]]
+"""A backend's forward pass. It gives each term's sums over that region of its maps, and the backward pass.
+
+That takes the distance's gradient for each term's total, and gives the gradient of each wanted side.
+"""
