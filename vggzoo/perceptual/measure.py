@@ -26,6 +26,7 @@ from vggzoo.perceptual.on_cpu import OnCpu
 from vggzoo.perceptual.on_torch import OnTorch
 from vggzoo.perceptual.terms import Local, Pair, Read, Region, Tap
 
+_FEW_PIXELS = 160**2  # with fewer, rounding does not average out
 _BY_KEY = WeakValueDictionary[str, "Measure"]()
 """An operator of torch's takes only tensors and plain values."""
 
@@ -35,7 +36,7 @@ class Measure:
         if precision not in this_processor().formats:
             choose_dtype(precision, torch.device("cpu"))
         self.plan, self.taps, self.precision = plan, taps, precision
-        self._backends: dict[torch.device, OnCpu | OnTorch] = {}
+        self._backends: dict[tuple[torch.device, bool], OnCpu | OnTorch] = {}
         self._key = uuid.uuid4().hex
         _BY_KEY[self._key] = self
 
@@ -45,16 +46,18 @@ class Measure:
     def __deepcopy__(self, _: object) -> Self:
         return self  # it never changes
 
-    def backend(self, device: torch.device) -> OnCpu | OnTorch:
-        if device not in self._backends:
-            numbers = device.type == "cpu" and this_processor().formats.get(self.precision)
+    def backend(self, device: torch.device, is_delicate: bool = False) -> OnCpu | OnTorch:
+        """`is_delicate` is for a gradient or a small picture, where a term may need more digits than int16 has."""
+        numbers = this_processor().formats.get(self.precision) if device.type == "cpu" else None
+        in_fp32 = bool(is_delicate and numbers and numbers.rounds) and any(tap.term.IS_DELICATE for tap in self.taps)
+        if (key := (device, in_fp32)) not in self._backends:
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
                 if numbers and all(can_stream(step, len(self.plan.gain)) for step in self.plan.steps):
-                    self._backends[device] = OnCpu(self.plan, self.taps, numbers)
+                    self._backends[key] = OnCpu(self.plan, self.taps, numbers, in_fp32)
                 else:  # int16 is the quickest where there is one, and asks for no more than that
                     precision = "auto" if self.precision == "int16" else self.precision
-                    self._backends[device] = OnTorch(self.plan, self._taps_on(device), device, precision)
-        return self._backends[device]
+                    self._backends[key] = OnTorch(self.plan, self._taps_on(device), device, precision)
+        return self._backends[key]
 
     def _taps_on(self, device: torch.device) -> list[Tap]:
         return [replace(tap, term=tap.term.to(device)) for tap in self.taps]
@@ -94,7 +97,7 @@ class Measure:
     def features(self, y: Tensor) -> list[Tensor]:
         """What each term needs of a fixed target."""
         with torch.autocast(y.device.type, enabled=False):
-            maps = (backend := self.backend(y.device)).maps(y)
+            maps = (backend := self.backend(y.device, is_delicate=True)).maps(y)
             return [tap.term.features(maps[tap.step].float()) for tap in backend.taps]
 
     @torch.no_grad()
@@ -116,7 +119,8 @@ class Measure:
 
     def with_gradients(self, pair: Pair) -> list[Tensor]:
         """The distances and, for each side that is wanted, the gradient of their sum."""
-        backend = self.backend(pair.x.device)
+        is_small = pair.x.shape[2] * pair.x.shape[3] < _FEW_PIXELS
+        backend = self.backend(pair.x.device, is_delicate=any(pair.wanted) or is_small or pair.y is None)
         distance = partial(self._distance, backend.taps, pair.x.shape)
 
         def totals(sums: Sequence[Tensor]) -> list[Tensor]:

@@ -41,8 +41,8 @@ class OnCpu:
     window = 2**30, 4096
     """The most rows and columns to read at once. Rings grow with the width alone."""
 
-    def __init__(self, plan: Plan, taps: Sequence[Tap], numbers: NumberFormat) -> None:
-        self.trunk, self.taps, self.precision = CpuTrunk(plan, numbers), taps, numbers.name
+    def __init__(self, plan: Plan, taps: Sequence[Tap], numbers: NumberFormat, forward_in_fp32: bool) -> None:
+        self.trunk, self.taps, self.precision = CpuTrunk(plan, numbers, forward_in_fp32), taps, numbers.name
 
     def maps(self, pictures: Tensor) -> dict[int, Tensor]:
         plan = self.trunk.plan

@@ -19,6 +19,8 @@ INPUT = "input"
 @dataclass(frozen=True, eq=False)
 class Term(ABC):
     layer: str
+    IS_DELICATE: ClassVar[bool] = False
+    """Whether it magnifies the rounding of the maps."""
 
     def to(self, device: torch.device) -> Self:
         return replace(self, **{name: one.to(device) for name, one in vars(self).items() if isinstance(one, Tensor)})
@@ -107,6 +109,7 @@ class TextureAndStructure(Term):
     shift: Tensor
     """What is compared is map × gain + shift."""
     EPSILON: ClassVar[float] = 1e-6
+    IS_DELICATE = True  # a channel that is all but dead weighs as much as any other
 
     def sums(self, x: Tensor, features: Tensor) -> Tensor:
         moments = zip(*(torch.var_mean(one, (2, 3), correction=0) for one in (x, features, x - features)), strict=True)

@@ -35,7 +35,8 @@ def pack(plan: Plan, numbers: NumberFormat) -> CpuBackend:
         if isinstance(last, Winograd) and isinstance(step, nn.MaxPool2d) and not (last.pool or is_kept):
             kernels[-1] = replace(last, pool=True, ceil=step.ceil_mode)
         else:
-            kernels.append(kernel_for(step, own_numbers, span_for(step, plan.steps[:index], own_numbers), gains))
+            span = span_for(step, plan.steps[:index], own_numbers.large_tile_blocks)
+            kernels.append(kernel_for(step, own_numbers, span, gains))
             units.append(1 / gains[1][:channels].numpy())
         outputs += [len(kernels) - 1] * (index in plan.outputs)
     return CpuBackend(plan.gain, plan.shift, kernels, units, outputs)
@@ -88,13 +89,13 @@ def _median(by_channel: Tensor) -> Tensor:
     return by_channel.nan_to_num(torch.nan, torch.nan, torch.nan).nanmedian().nan_to_num()
 
 
-def span_for(step: Step, earlier: Sequence[Step], numbers: NumberFormat) -> int | None:
+def span_for(step: Step, earlier: Sequence[Step], large_tile_blocks: Sequence[int]) -> int | None:
     """The side of a tile of inputs, if this step is to be worked in tiles."""
     if not isinstance(step, Convolution) or (step.side, step.padding) not in ((1, 0), (3, 1), (5, 2)):
         return None
     if step.side == 1:
         return None if any(isinstance(one, Stretch) for one in earlier) else 2  # fc7 and fc8 have zeros to skip
-    return 8 if stride(earlier).bit_length() in numbers.large_tile_blocks else 6
+    return 8 if stride(earlier).bit_length() in large_tile_blocks else 6
 
 
 def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains) -> Kernel:

@@ -1,7 +1,8 @@
 """Max, average and L2 pooling, and their gradients. Each gathers a pixel's window through a table for each axis."""
 
 from dataclasses import dataclass, field
-from itertools import product
+from functools import reduce
+from itertools import combinations, product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,8 +12,6 @@ from vggzoo.engine.cpu.simd import BITS, LANES, Array, Integer, Vector, constant
 from vggzoo.engine.cpu.stream import Backward, Stage, Stream, Where
 from vggzoo.parallel import Team
 
-TIE = 1 + 1e-5
-"""In a flat area, torch finds a window's pixels equal, and the gradient goes to the first. Ours differ by rounding."""
 _LINEAR, _OF_SQUARES = constant(1), constant(2)
 
 
@@ -56,23 +55,26 @@ class Pool:
     def __call__(self, source: Maps, team: Team) -> Maps:
         def halve(whole: np.ndarray, half: np.ndarray) -> None:
             rows, columns = map(self._windows, whole.shape[:2])
-            self._gather(whole[:, None], rows, columns, half[:, None], _nowhere(half.shape[2]))
+            self._gather(whole[:, None], rows, columns, half[:, None])
 
         target = Maps.empty((source.sizes + self.ceil) // 2, source.rows.shape[1])
         team.run(halve, zip(source, target, strict=True))
         return target
 
-    def layer(self, stream: Stream) -> Backward:
+    def layer(self, noise: float, stream: Stream) -> Backward:
+        """`noise` is the share of a pixel's norm by which rounding may have changed it."""
         source, wanted, has_backward = stream.last, stream.wanted, bool(stream.count_wanted)
         down, across, channels = self._windows(source.height), self._windows(source.width), source.channels
-        size, keeps_winners = (len(down.inputs), len(across.inputs)), has_backward and self.kind == "max"
-        winners = stream.keep((size[0], stream.maps, size[1], 2, channels // LANES), BITS) if keeps_winners else None
 
         def make(stage: Stage, where: Where, _: slice) -> None:
-            to = _nowhere(channels) if winners is None else winners[where]
-            self._gather(source.ring, down.of(where[0]), across.of(where[2]), stage[where], to)
+            rows, columns = down.of(where[0]), across.of(where[2])
+            self._gather(source.ring, rows, columns, stage[where])
+            if winners is not None:
+                _note_winners(source.ring[:, wanted], rows[0], columns[0], squared_noise, winners[where])
 
-        stream.stages.append(pooled := Stage(*size, channels, make, down.reads))
+        stream.stages.append(pooled := Stage(len(down.inputs), len(across.inputs), channels, make, down.reads))
+        winners = stream.kept(2, channels // LANES, dtype=BITS) if has_backward and self.kind == "max" else None
+        squared_noise = np.full(1, noise**2, np.float32)
         height, width, roots, inputs = source.height, source.width, None, None
         if has_backward and self.kind == "l2":  # whose gradient is the input × the transposed blur of (gradient / root)
             roots, inputs = pooled, source
@@ -87,7 +89,7 @@ class Pool:
                 if winners is None:
                     _blend(constant(up.inputs.shape[1]), _LINEAR, after.ring, *tables, self.epsilon, values)
                 else:
-                    _unpool(after.ring, *tables, winners[:, wanted], rows.start, columns.start, values)
+                    _unpool(after.ring, *tables, winners, rows.start, columns.start, values)
                 if inputs:
                     values *= inputs.ring[rows, wanted, columns]
 
@@ -103,18 +105,12 @@ class Pool:
         pairs = np.arange((length + self.ceil) // 2 * 2).reshape(-1, 2).clip(max=length - 1)  # an odd one, twice
         return Windows(pairs, np.tile(self.taps, (len(pairs), 1)))
 
-    def _gather(self, source: np.ndarray, rows: tuple, columns: tuple, target: np.ndarray, winners: np.ndarray) -> None:
+    def _gather(self, source: np.ndarray, rows: tuple, columns: tuple, target: np.ndarray) -> None:
         if self.kind == "max":
-            _max_pool(source, rows[0], columns[0], target, winners)
+            _max_pool(source, rows[0], columns[0], target)
         else:
             power = _OF_SQUARES if self.kind == "l2" else _LINEAR
             _blend(constant(len(self.taps)), power, source, *rows, *columns, self.epsilon, target)
-
-
-def _nowhere(channels: int) -> np.ndarray:
-    """For winners that nobody will ask about. Every pixel's go to the same place."""
-    place = np.empty((2, channels // LANES), BITS)
-    return np.ndarray((1, 1, 1, *place.shape), BITS, place, strides=(0, 0, 0, *place.strides))
 
 
 def window(source: Array, rows: Array, columns: Array, taps: int, pixel: tuple[Integer, ...]) -> list[Integer]:
@@ -133,15 +129,34 @@ def window_weights(rows: Array, columns: Array, taps: int, pixel: tuple[Integer,
 
 @for_python
 @vectorised
-def _max_pool(source: Array, rows: Array, columns: Array, target: Array, winners: Array) -> None:
-    """`winners` get two bits for each window: whether the greatest is in its lower row, and in its right column."""
+def _max_pool(source: Array, rows: Array, columns: Array, target: Array) -> None:
     for pixel in target.pixels():
         corners = window(source, rows, columns, 2, pixel)
         for channel in target.vectors():
-            a, b, c, d = ((corner + channel * 4).load() for corner in corners)
-            top, bottom = a.maximum(b), c.maximum(d)
-            target[*pixel, channel].store(top.maximum(bottom))
-            is_lower, above, below = bottom.exceeds(top * TIE), b.exceeds(a * TIE), d.exceeds(c * TIE)
+            target[*pixel, channel].store(reduce(Vector.maximum, ((corner + channel * 4).load() for corner in corners)))
+
+
+@for_python
+@vectorised
+def _note_winners(source: Array, rows: Array, columns: Array, squared_noise: Array, winners: Array) -> None:
+    """Two bits for each window and channel: whether the greatest is in its lower row, and in its right column.
+
+    In a flat area or along a straight edge, torch finds pixels equal, and gives the gradient to the first. Ours differ
+    by rounding. So a pixel cannot win if, in all channels together, it is that close to one before it.
+    """
+    pairs = list(combinations(range(4), 2))
+    for pixel in winners.pixels():
+        corners, sums = window(source, rows, columns, 2, pixel), [source.zeros()] * (len(pairs) + 1)
+        for channel in source.vectors(sums):
+            values = [(corner + channel * 4).load() for corner in corners]
+            parts = *(values[first] - values[second] for first, second in pairs), values[0]
+            sums[:] = [total + part * part for total, part in zip(sums, parts, strict=True)]
+        noise, handicaps = sums[-1] * squared_noise.load_repeated(), [source.zeros()] * 4
+        for (_, second), total in zip(pairs, sums, strict=False):
+            handicaps[second] += source.repeated(np.inf).where((noise - total).total().exceeds(source.zeros()))
+        for channel in source.vectors():
+            a, b, c, d = ((corner + channel * 4).load() - less for corner, less in zip(corners, handicaps, strict=True))
+            is_lower, above, below = c.maximum(d).exceeds(a.maximum(b)), b.exceeds(a), d.exceeds(c)
             winners[*pixel, 0, channel // LANES].store_bits(is_lower)
             winners[*pixel, 1, channel // LANES].store_bits(above ^ is_lower & (above ^ below))
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 from torch import nn
 
-from vggzoo.engine.cpu.isa import NumberFormat
+from vggzoo.engine.cpu.isa import NumberFormat, this_processor
 from vggzoo.engine.cpu.ops import Allocator, Scratch, allocate, rescale
 from vggzoo.engine.cpu.pack import Gains, balanced, kernel_for, span_for, winograd_for
 from vggzoo.engine.cpu.pooling import Pool, Windows, window, window_weights
@@ -31,40 +31,41 @@ BOOST = np.float32(2**24)
 _GROUP_PIXELS = 2**18  # maps that go together share each reading of the weights
 _HUGE_PIXELS = 2**21  # with more, a group's memory is too much for each thread to have one
 _MOST_KEPT = 2**29
-_LARGE_TILE_BLOCKS = 1, 2, 3  # the fourth's would take 85 MB in fp32, each way
+_LARGE_TILE_BLOCKS = 1, 2, 3  # in the fourth they gain little, and take 85 MB more in fp32
+_NOISE = {"fp32": 1e-5, "int16": 7e-4}
+"""More than the share of a pixel's norm by which rounding changes it."""
 
 
 def can_stream(step: Step, channels: int) -> bool:
     """Whether `CpuTrunk` has this step, in a net whose input has so many channels."""
     if isinstance(step, Convolution):
-        return channels <= LANES and bool(span_for(step, (), NumberFormat((1, 1), (1, 1))))
+        return channels <= LANES and bool(span_for(step, (), ()))
     return isinstance(step, nn.ReLU | Pooling) and getattr(step, "divisor_override", None) is None
 
 
 class CpuTrunk:
     """The steps of a plan, packed. A tap is a `Layer` that reads the output of a step, or with −1 the net's input."""
 
-    def __init__(self, plan: Plan, numbers: NumberFormat) -> None:
+    def __init__(self, plan: Plan, numbers: NumberFormat, forward_in_fp32: bool = False) -> None:
         self.plan, self._scratch = plan, Scratch(_MOST_KEPT)
         self.units: dict[int, np.ndarray] = {-1: np.float32(np.arange(LANES) < len(plan.gain))}
         """By step, what its channels must be multiplied by to give the net's. Those that fill up a panel have 0."""
         self._layers: list[list[Layer]] = []
         self._convolutions: list[_Convolving] = []
-        for index, (step, own_numbers, gains, channels) in enumerate(balanced(plan, numbers)):
+        noise = _NOISE["fp32" if forward_in_fp32 else numbers.name]
+        for index, (step, forward, gains, channels) in enumerate(balanced(plan, numbers)):
             self.units[index] = (np.arange(len(gains[1])) < channels) / gains[1].numpy()
             if isinstance(step, Convolution):
-                blocks = tuple(block for block in own_numbers.large_tile_blocks if block in _LARGE_TILE_BLOCKS)
-                forward = replace(own_numbers, large_tile_blocks=blocks)
-                backward = replace(numbers, large_tile_blocks=_LARGE_TILE_BLOCKS)
-                self._convolutions.append(convolving := _Convolving(step, plan.steps[:index], gains, forward, backward))
-                after: list[Layer] = [partial(_rectifying, True)] * step.relu + [Pool("max", False).layer] * step.pool
-                self._layers.append([convolving, *after])
+                forward = this_processor().fp32 if forward_in_fp32 else forward
+                self._convolutions.append(convolving := _Convolving(step, plan.steps[:index], gains, forward, numbers))
+                rectifying, pooling = partial(_rectifying, True), partial(Pool("max", False).layer, noise)
+                self._layers.append([convolving, *[rectifying] * step.relu, *[pooling] * step.pool])
             elif isinstance(step, nn.ReLU):
                 self._layers.append([partial(_rectifying, False)])
             else:
                 pool = kernel_for(step, numbers, None, gains)
                 assert isinstance(pool, Pool)
-                self._layers.append([pool.layer])
+                self._layers.append([partial(pool.layer, noise)])
 
     def prepare_backward(self) -> None:
         """Pack the transposed filters now, and not in each thread that is the first to need them."""
@@ -167,14 +168,16 @@ def _writing(target: np.ndarray, gain: np.ndarray) -> Visitor:
 
 
 class _Convolving:
+    """Rounding in the forward pass flips masks, and large tiles would double it. In the backward pass it is harmless."""
+
     def __init__(
         self, step: Convolution, earlier: Sequence[Step], gains: Gains, forward: NumberFormat, backward: NumberFormat
     ) -> None:
         self.step, self.earlier, self.gains, self.numbers = replace(step, pool=False), earlier, gains, backward
-        self.kernel = self._packed(self.step, forward, gains)
+        self.kernel = self._packed(self.step, forward, (), gains)
 
-    def _packed(self, step: Convolution, numbers: NumberFormat, gains: Gains) -> Winograd:
-        span = span_for(step, self.earlier, numbers)
+    def _packed(self, step: Convolution, numbers: NumberFormat, large: tuple[int, ...], gains: Gains) -> Winograd:
+        span = span_for(step, self.earlier, large)
         assert span
         return winograd_for(step, numbers, span, gains)
 
@@ -182,7 +185,7 @@ class _Convolving:
     def transposed(self) -> Backward:
         step, (before, after) = self.step.transposed(), self.gains
         if self.earlier:
-            return partial(_convolve, self._packed(step, self.numbers, (1 / after, 1 / before)))
+            return partial(_convolve, self._packed(step, self.numbers, _LARGE_TILE_BLOCKS, (1 / after, 1 / before)))
         weights = (step.weight * after[:, None, None]).permute(2, 3, 0, 1).flatten(0, 1).contiguous()
         return partial(_convolve_to_colours, weights.numpy())
 
