@@ -23,6 +23,7 @@ PROCESSORS = {
     "portable": "x86-64",
 }
 OTHERS = {isa.name: isa for isa in INSTRUCTION_SETS if isa != this_processor()}
+_STREAMS = Path(__file__).with_name("test_streams.py")
 _RUN = "import sys, pytest, vggzoo.engine.cpu.isa as isa; print(isa.this_processor().name); sys.exit(pytest.main())"
 
 
@@ -30,12 +31,14 @@ def _try(name):
     isa, chosen = OTHERS[name], "compile"
     if isa.needs <= CPU_FEATURES:
         numbers = "" if name in ("avx2", "portable") else "and not fp32"  # the rest add nothing to fp32
+        chosen += " or (streamed and not 5x5)" * (name in ("avx2", "portable"))  # and only lanes matter to streams
         chosen += f" or ((usual or small or tiles or turns or skipping or overflows or nan) {numbers} and not 5x5)"
     forced = {
         "NUMBA_CPU_NAME": PROCESSORS[name],
         "NUMBA_CPU_FEATURES": ",".join(f"+{one}" for one in sorted(isa.needs)),
     }
-    command = [sys.executable, "-c", _RUN, Path(__file__).with_name("test_kernels.py"), "-k", chosen]
+    files = [Path(__file__).with_name("test_kernels.py"), *[_STREAMS] * (name in ("avx2", "portable"))]
+    command = [sys.executable, "-c", _RUN, *files, "-k", chosen]
     return subprocess.run(command, env=os.environ | forced | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
 
 

@@ -1,7 +1,5 @@
 """The kernels compute addresses themselves, so each runs at every ragged size between guard bytes."""
 
-import math
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
 
@@ -12,37 +10,19 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from vggzoo.engine.cpu import ops, pack, sparse, winograd
+from vggzoo.engine.cpu import pack, sparse, winograd
 from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.cpu.ops import Maps
-from vggzoo.engine.cpu.simd import LANES, LINE, constant
-from vggzoo.engine.plan import Convolution
+from vggzoo.engine.cpu.simd import LANES, constant
+from vggzoo.engine.plan import Convolution, L2Pooling
 from vggzoo.models.vgg import LocalResponseNorm
 from vggzoo.parallel import ALONE, Team
 
-GUARD, ISA = 4096, this_processor()
+ISA = this_processor()
 FORMATS = [pytest.param(numbers, id=numbers.name) for numbers in (ISA.fp32, ISA.int16) if numbers]
 TOLERANCE = {"fp32": 1e-4, "int16": 0.03}  # for the worst of a million outputs near 1
 
-
-@pytest.fixture(autouse=True)
-def guards(monkeypatch):
-    """Every buffer starts full of NaN and lies between more of it: a stray read shows in the result, a write here."""
-    margins = []
-
-    def allocate(shape, dtype):
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        memory = np.full(size + 2 * GUARD + LINE, 0xFF, np.uint8)
-        start = GUARD + -memory.ctypes.data % LINE
-        margins.extend([memory[:start], memory[start + size :]])
-        return memory[start : start + size].view(dtype).reshape(shape)
-
-    for module in (ops, pack, sparse):
-        monkeypatch.setattr(module, "allocate", allocate)
-    monkeypatch.setattr(ops.Scratch, "lend", lambda _, *kinds: nullcontext([allocate(*kind) for kind in kinds]))
-    yield
-    assert margins
-    assert all((margin == 0xFF).all() for margin in margins)
+pytestmark = pytest.mark.usefixtures("guards")
 
 
 def convolution(inputs, outputs, side, **options):
@@ -98,7 +78,7 @@ def test_winograd_takes_any_number_of_tiles(numbers):
 @pytest.mark.parametrize("numbers", FORMATS)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_layers_that_take_turns_give_exactly_what_they_give_one_by_one(monkeypatch, numbers, threads):
-    monkeypatch.setattr(winograd, "_BAND_BYTES", 0)
+    monkeypatch.setattr(winograd, "BAND_BYTES", 0)
     shapes = [(3, 64, False), (64, 128, False), (128, 64, True)]
     layers = [convolution(*shape, 3, padding=1, relu=True, pool=pool) for *shape, pool in shapes]
     kernels, team = [kernel_for(layer, numbers, 8) for layer in layers], Team(None, threads)
@@ -184,11 +164,12 @@ def test_a_team_of_any_size_covers_every_output(threads, size):
 def test_pooling_and_lrn_equal_torchs_at_every_ragged_size(ceil):
     source = Maps.empty(np.array(list(product(range(2, 7), repeat=2))), 64)
     source.rows[:] = 100 * torch.randn(source.rows.shape, generator=torch.Generator().manual_seed(0))
-    for layer in (torch.nn.MaxPool2d(2, ceil_mode=ceil), LocalResponseNorm()):
+    poolings = torch.nn.MaxPool2d(2, ceil_mode=ceil), torch.nn.AvgPool2d(2, ceil_mode=ceil), L2Pooling()
+    for layer in (*poolings, LocalResponseNorm()):
         expected = [layer(torch.from_numpy(one).permute(2, 0, 1)[None])[0].permute(1, 2, 0) for one in source]
-        results = pack.kernel_for(layer, ISA.fp32, None, None)(source, Team(None, 3))
+        results = pack.kernel_for(layer, ISA.fp32, None, (torch.ones(64),) * 2)(source, Team(None, 3))
         for result, one in zip(results, expected, strict=True):
-            np.testing.assert_allclose(result, one, rtol=1e-5)
+            np.testing.assert_allclose(result, one, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.skipif(not ISA.int16, reason="has no instructions of its own")
@@ -197,7 +178,7 @@ def test_the_kernels_compile_to_the_instructions_meant(monkeypatch):
     calls, convolve, rows = [], winograd._convolve, np.empty((1, 64), np.float32)
     monkeypatch.setattr(winograd, "_convolve", lambda *arguments: calls.append((convolve, arguments)))
     tiled, skipping = (kernel_for(convolution(64, 64, 3, padding=on), ISA.int16, 8 * on) for on in (1, 0))
-    tiled.convolve(rows, np.empty((1, 2, 5), np.int64), rows, slice(1), slice(0, 1))
+    tiled.convolve(rows, np.empty((1, 2, 6), np.int64), rows, slice(1), slice(0, 1))
     steps = np.empty(1, np.int64), np.empty((1, 2), np.int32), np.empty((1, 1, 2), np.int16)
     group, width = ISA.int16.sparse_tile
     calls.append((sparse._convolve, (steps, constant(group), constant(width // LANES), skipping.weights, rows[None])))

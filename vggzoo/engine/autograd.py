@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from vggzoo.engine.cpu.trunk import CpuTrunk
 from vggzoo.engine.plan import channels_after, lengths_after
-from vggzoo.errors import SettingError
+from vggzoo.errors import VggzooError
 
 
 def is_transformed(*inputs: Tensor) -> bool:
@@ -80,7 +80,9 @@ class RangeChecking(nn.Module):
 
     _batches = 0
 
-    def _refuse_if(self, is_wrong: Callable[[], Tensor], device: torch.device, message: str) -> None:
+    def _refuse_if(
+        self, is_wrong: Callable[[], Tensor], device: torch.device, kind: type[VggzooError], message: str
+    ) -> None:
         """A graph that is saved gets no check. One that is compiled gets a check that needs no answer from the GPU."""
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             return
@@ -93,5 +95,5 @@ class RangeChecking(nn.Module):
         if device.type == "cpu" or self._batches < 8 or self._batches % 101 == 0:
             with suppress(RuntimeError):  # under vmap and on the meta device there is no answer to read
                 if is_wrong():
-                    raise SettingError(message)
+                    raise kind(message)
         self._batches += 1

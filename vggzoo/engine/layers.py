@@ -134,13 +134,13 @@ class Layers(nn.Module):
         if any(one.requires_grad or not one.is_cpu or one.dtype not in (torch.float32, torch.int64) for one in weights):
             return None
         layers = dict(islice(self.layers.items(), plain_start(self.layers.values())))
-        made_from = self.precision, [*self.names], repr(layers), _fingerprints(nn.ModuleDict(layers))
+        made_from = self.precision, [*self.names], [*map(_state, layers.values())]
         if not (self._packed and self._packed.made_from == made_from):
             layers = dict(takewhile(lambda item: _can_stream(*item, x.shape[1]), layers.items()))
             if not layers:
                 return None
             outputs = [name for name in layers if name in self.names or name == list(layers)[-1]]
-            gain = np.ones(next(iter(layers.values())).in_channels, np.float32)
+            gain = np.ones(weights[0].shape[1], np.float32)
             plan = Plan(gain, 0 * gain, *fuse_through(layers, outputs))
             self._packed = _Packed(CpuTrunk(plan, numbers), outputs, made_from)
         plan = self._packed.trunk.plan
@@ -153,9 +153,10 @@ def _can_stream(name: str, layer: nn.Module, channels: int) -> bool:
     return not name.startswith("fc") and can_stream(fuse({name: layer})[0], channels)
 
 
-def _fingerprints(module: nn.Module) -> list[int]:
-    """A change that is made through `.data` leaves no other trace."""
-    return [fingerprint(one.numpy().ravel("K").view(np.uint32)) for one in module.state_dict().values()]
+def _state(layer: nn.Module) -> object:
+    """With a fingerprint of each tensor, since a change that is made through `.data` leaves no other trace."""
+    words = (one.numpy().ravel("K").view(np.uint32) for one in layer.state_dict().values())
+    return repr(layer), layer.training, [*map(fingerprint, words)]
 
 
 class Normalise(RangeChecking):
@@ -173,7 +174,9 @@ class Normalise(RangeChecking):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
             raise SettingError(f"The batch holds {x.dtype}. Give floating-point RGB in 0–1: divide by 255.")
-        self._refuse_if(lambda: (x > _TOO_BRIGHT).sum() > _MOST_TOO_BRIGHT * x.numel(), x.device, _WRONG_RANGE)
+        self._refuse_if(
+            lambda: (x > _TOO_BRIGHT).sum() > _MOST_TOO_BRIGHT * x.numel(), x.device, SettingError, _WRONG_RANGE
+        )
         return (x - self.mean) / self.std
 
 

@@ -81,7 +81,10 @@ class L2Pooling(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         squares = nn.functional.pad(x.to(torch.promote_types(x.dtype, torch.float32)) ** 2, (1, 1, 1, 1))
         for axis in (2, 3):
-            squares = sum(one * tap for one, tap in zip(squares.unfold(axis, 3, 2).unbind(4), self.TAPS, strict=True))
+            first, middle, last = (
+                one * tap for one, tap in zip(squares.unfold(axis, 3, 2).unbind(4), self.TAPS, strict=True)
+            )
+            squares = first + middle + last
         return (squares + self.EPSILON).sqrt().to(x.dtype)
 
 
@@ -149,9 +152,9 @@ def stride(steps: Iterable[Step]) -> int:
 def length_after(step: Step, length: int) -> int:
     """What a step makes of a map's height or width."""
     if isinstance(step, Convolution):
-        return (length + 2 * step.padding - step.side + 1) >> step.pool
+        return (length + 2 * step.padding - step.side + 1) // 2**step.pool
     if isinstance(step, Pooling):
-        return (length + step.ceil_mode) // 2
+        return (length + int(step.ceil_mode)) // 2
     if isinstance(step, Stretch):
         return step.side if step.shrink else max(length, step.side)
     return length

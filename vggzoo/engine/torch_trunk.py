@@ -39,7 +39,11 @@ class TorchTrunk:
     """
 
     def __init__(self, plan: Plan, device: torch.device, precision: str) -> None:
-        self.plan, self.device, self.gradients = plan, device, choose_dtype(precision, device)
+        first, *rest = plan.steps
+        assert isinstance(first, Convolution)
+        # Rounding the picture would cost more than all other rounding. Its remainder goes in the channels to spare.
+        self.plan = plan = replace(plan, steps=[replace(first, weight=first.weight.repeat(1, 2, 1, 1)), *rest])
+        self.device, self.gradients = device, choose_dtype(precision, device)
         dtype = torch.float32 if precision == "auto" else self.gradients
         self.net = TorchBackend(plan, device, dtype)
         if precision == "auto" and device.type == "cuda" and self._fits_fp16():
@@ -68,9 +72,10 @@ class TorchTrunk:
         """The outputs of these steps, of which −1 is the net's input, from (n, channels, height, width)."""
         x = torch.addcmul(self.net.shift, pictures.permute(0, 2, 3, 1), self.net.gain)
         maps, tape = {-1: x.permute(0, 3, 1, 2)} if -1 in taps else {}, Tape()
-        x = self.net.widened(x)
+        x = self.net.widened(torch.cat([x, x - x.to(self.net.dtype)], 3))
         for index, step in enumerate(self.net.steps):
-            tape.append(back := [])
+            back: list[Callable[[Tensor], Tensor]] = []
+            tape.append(back)
             if not with_backward:
                 x = step(x)
             elif isinstance(step, Convolution):

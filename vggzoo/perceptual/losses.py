@@ -25,6 +25,7 @@ from vggzoo.perceptual.terms import INPUT, Difference, Gram, Tap, Term, TextureA
 LEAST_SIDE = 32
 _NET, _LAYERS = "vgg_d_repro.tv_in1k", ("relu1_2", "relu2_2", "relu3_3", "relu4_3", "relu5_3")
 """What the weights of LPIPS and of DISTS were learnt on."""
+_WIDE = 100
 _FAR, _VERY_FAR, _MOST_OUTSIDE = 0.5, 10, 0.01
 """In widths of the range: how far outside it more than that share of a target must not lie, nor of any other batch."""
 
@@ -135,7 +136,10 @@ class _Loss(RangeChecking):
                 f"The pictures lie far outside input_range=({low:g}, {high:g}). Give the values that black and white "
                 "have in both batches, such as (0, 1), (-1, 1) or (0, 255), and do not normalise them for ImageNet."
             )
-            self._refuse_if(is_wrong, batches[0][0].device, message)
+            self._refuse_if(is_wrong, batches[0][0].device, DataError, message)
+        if self._batches <= 1 and high - low >= _WIDE and target is not None and target.is_floating_point():
+            message = f"The first target lies between 0 and 1, where input_range=({low:g}, {high:g}) has only black."
+            self._refuse_if(lambda: _looks_like_unit_range(target), target.device, DataError, message)
 
 
 class LPIPS(_Loss):
@@ -180,9 +184,11 @@ class DISTS(_Loss):
         weights = torch.stack([learnt["alpha"], learnt["beta"]])
         by_layer = (weights / weights.sum()).split((3, 64, 128, 256, 512, 512), dim=1)
         mean, std = weights.new_tensor(input_statistics(model))
-        terms = [TextureAndStructure(INPUT, *by_layer[0], std, mean)]  # which gives the picture in 0–1
-        for name, own in zip(_LAYERS, by_layer[1:], strict=True):
-            terms.append(TextureAndStructure(name, *own, weights.new_ones(1), weights.new_zeros(1)))
+        scalings = [(std, mean)] + [(std.new_ones(1), std.new_zeros(1))] * len(
+            _LAYERS
+        )  # the first gives the picture in 0–1
+        each = zip((INPUT, *_LAYERS), by_layer, scalings, strict=True)
+        terms = [TextureAndStructure(name, alpha, beta, gain, shift) for name, (alpha, beta), (gain, shift) in each]
         super().__init__(model, terms, input_range, precision, L2Pooling())
 
 
@@ -244,6 +250,11 @@ class PerceptualLoss(_Loss):
         return replace(content, features=features, count=max(content.count, styled.count))
 
 
+def _looks_like_unit_range(batch: Tensor) -> Tensor:
+    """Fractions, and none beyond ±1. Later in a run, that may be a dark crop."""
+    return (batch.abs().max() <= 1) & (batch.frac().count_nonzero() > batch.numel() / 10)
+
+
 def _learnt(package: str, file: str) -> dict[str, Tensor]:
     """The authors' weights, from their own package, which is not imported."""
     state = torch.load(str(distribution(package).locate_file(file)), map_location="cpu", weights_only=True)
@@ -251,7 +262,7 @@ def _learnt(package: str, file: str) -> dict[str, Tensor]:
 
 
 def _channels(model: Any, name: str) -> int:
-    return [len(one.weight) for one in layers_through(model, name).values() if hasattr(one, "weight")][-1]
+    return len(list(nn.ModuleDict(layers_through(model, name)).parameters())[-1])
 
 
 def _choice(name: str, given: str, choices: Mapping[str, Any]) -> Any:

@@ -155,7 +155,8 @@ class Measure:
         """
         for (rows, *down), (columns, *across) in product(*map(self._cuts, pair.x.shape[2:], most)):
             places, regions = (list(zip(*both, strict=True)) for both in zip(down, across, strict=True))
-            yield places, read(Pair(*(one[..., rows, columns] for one in pair.pictures)), regions)[0]
+            x, y = (one[..., rows, columns] for one in pair.pictures)
+            yield places, read(Pair(x, y), regions)[0]
 
     def _cuts(self, length: int, most: int) -> Iterator[tuple[slice, list[slice], list[slice]]]:
         """Along one axis: the pixels to read, and the positions that count in each whole map and in the window's."""
@@ -204,7 +205,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, slope: Tensor, *_: Tensor) -> tuple[Any, ...]:
     of_x, of_y, *inputs = ctx.saved_tensors
     if torch.is_grad_enabled():  # for a second derivative
-        of_x, of_y, *_ = plain_gradients(ctx.measure.plain, inputs, [slope])
+        of_x, of_y = plain_gradients(ctx.measure.plain, inputs, [slope])[:2]
     else:
         both = zip((of_x, of_y), ctx.wanted, strict=True)
         of_x, of_y = (one * slope[:, None, None, None] if is_wanted else None for one, is_wanted in both)

@@ -1,6 +1,5 @@
 """The terms' sums on the CPU's kernels, from each band of both pictures' maps while it is in the cache."""
 
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -75,7 +74,7 @@ class OnCpu:
             for reader, slope in zip(readers, slopes, strict=True):
                 reader.slope = slope.numpy()
             gradients = np.empty((stream.count_wanted, *pair.x.shape[1:]), np.float32)
-            tape.backward(team, take, gradients)
+            tape.backward(gradients, team, take)
             return list(torch.from_numpy(gradients).split(count))
 
         return [torch.from_numpy(reader.sums()) for reader in readers], backward
@@ -145,6 +144,8 @@ class _Reader(ABC):
 class _LocalReader(_Reader):
     """A position's gradient depends on that position alone, so it is kept in place of both maps."""
 
+    settings: tuple[object, ...]
+
     def _start(self, stream: Stream) -> None:
         self.values = np.empty((stream.last.height, self.count, stream.last.width), np.float32)
         self.gradients = stream.kept(len(self.units))
@@ -173,11 +174,10 @@ class _MomentsReader(_Reader):
     """Its gradient needs both maps, so they stay whole. Nothing may change them after it."""
 
     def _start(self, stream: Stream) -> None:
-        self.stage = weakref.ref(stream.last)  # which refers to this reader
+        self.stage = stream.last
         stream.last.is_whole |= bool(self.wanted)
 
     def _visit(self, values: np.ndarray, where: Where) -> None:
-        self.whole = self.stage().ring
         (x, x_units), (y, y_units) = self._sides(values, where)
         x, y = self._within_region(x, where), self._within_region(y, where)
         if positions := x.shape[0] * x.shape[2]:
@@ -198,7 +198,7 @@ class _MomentsReader(_Reader):
         ]
 
         def add(values: np.ndarray, where: Where) -> None:
-            sides = self._sides(self.whole[where], where)
+            sides = self._sides(self.stage[where], where)
             for side, maps in self.wanted.items():
                 distances.add_linear(values[:, maps], *sides[side], *sides[1 - side], weights[side])
 

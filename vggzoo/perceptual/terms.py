@@ -7,7 +7,7 @@ read in parts, and `on_cpu.py` can make the same sums band by band.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ class Term(ABC):
     """Whether it magnifies the rounding of the maps."""
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{name: one.to(device) for name, one in vars(self).items() if isinstance(one, Tensor)})
+        moved: Any = {name: one.to(device) for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return replace(self, **moved)
 
     def features(self, y: Tensor) -> Tensor:
         """All that is needed of the target's map."""

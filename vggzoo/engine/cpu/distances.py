@@ -9,7 +9,7 @@ from vggzoo.engine.cpu.simd import Array, Integer, Vector, for_python, vectorise
 _ANY_NORM = 1e-30  # in place of 0, where what it divides is 0 too
 
 
-def _load(maps: Array, units: Array, *at: Integer) -> Vector:
+def _load(maps: Array, units: Array, *at: Integer | int) -> Vector:
     return maps[at].load() * units[at[-1]].load()
 
 

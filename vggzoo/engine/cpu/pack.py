@@ -114,7 +114,7 @@ def kernel_for(step: Step, numbers: NumberFormat, span: int | None, gains: Gains
         case nn.AvgPool2d(divisor_override=None):
             return Pool("mean", step.ceil_mode)
         case L2Pooling():
-            return Pool("l2", step.ceil_mode, np.float32(step.TAPS), step.EPSILON * gains[0].numpy() ** 2)
+            return Pool("l2", step.ceil_mode, np.array(step.TAPS, np.float32), step.EPSILON * gains[0].numpy() ** 2)
         case LocalResponseNorm():
             return LRN(step.k, step.alpha)
     return _ThroughTorch(step)

@@ -81,6 +81,8 @@ class Stream:
             stage.ring = self.take((rows, self.maps, stage.width, stage.channels), np.float32)
         for at in reversed(range(len(self.stages))):  # pooling may leave an odd last row unasked for
             self._advance(at, self.stages[at].height, bands)
+        for stage in self.stages:
+            stage.visitors.clear()  # one may hold its stage, and a cycle would hold the memory
 
     def _advance(self, at: int, until: int, bands: list[list[slice]]) -> None:
         """Make that stage's remaining `bands` down to that row."""

@@ -48,7 +48,7 @@ class CpuTrunk:
 
     def __init__(self, plan: Plan, numbers: NumberFormat, forward_in_fp32: bool = False) -> None:
         self.plan, self._scratch = plan, Scratch(_MOST_KEPT)
-        self.units: dict[int, np.ndarray] = {-1: np.float32(np.arange(LANES) < len(plan.gain))}
+        self.units: dict[int, np.ndarray] = {-1: (np.arange(LANES) < len(plan.gain)).astype(np.float32)}
         """By step, what its channels must be multiplied by to give the net's. Those that fill up a panel have 0."""
         self._layers: list[list[Layer]] = []
         self._convolutions: list[_Convolving] = []
@@ -127,7 +127,7 @@ class CpuTrunk:
 
         def backward(gradients: Sequence[np.ndarray | None], of_x: np.ndarray) -> None:
             given[:] = gradients
-            self.in_groups(lambda group, *means: tapes[group.start].backward(*means, of_x[group]), groups, pixels)
+            self.in_groups(lambda group, *means: tapes[group.start].backward(of_x[group], *means), groups, pixels)
 
         self.in_groups(forward, groups, pixels)
         return backward
@@ -142,7 +142,7 @@ class Tape:
     """The height, width and channels of the last stage."""
     gain: np.ndarray
 
-    def backward(self, team: Team, take: Allocator, gradient: np.ndarray) -> None:
+    def backward(self, gradient: np.ndarray, team: Team, take: Allocator) -> None:
         """Fill `gradient`, (wanted maps, channels, height, width), from what the taps add on the way."""
         stream = Stream(len(gradient), team, take, take)
         stream.stages.append(Stage(*self.shape, lambda stage, where, _: stage[where].fill(0)))
@@ -168,7 +168,7 @@ def _writing(target: np.ndarray, gain: np.ndarray) -> Visitor:
 
 
 class _Convolving:
-    """Rounding in the forward pass flips masks, and large tiles would double it. In the backward pass it is harmless."""
+    """Only the backward pass takes large tiles. In the forward pass, their rounding would flip twice the masks."""
 
     def __init__(
         self, step: Convolution, earlier: Sequence[Step], gains: Gains, forward: NumberFormat, backward: NumberFormat

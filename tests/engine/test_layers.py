@@ -1,3 +1,4 @@
+import pickle
 from copy import deepcopy
 
 import pytest
@@ -8,10 +9,16 @@ from torch.nn import functional
 from torchvision.models import vgg11
 
 import vggzoo
+from tests.plain import cosine, noise
 from vggzoo.errors import SettingError
 from vggzoo.models.layers import named_layers
 
 X = torch.rand(2, 3, 64, 80, generator=torch.Generator().manual_seed(0))
+
+
+def assert_rounds_to(actual, expected, share=1e-5):
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().max() <= share * expected.abs().max()
 
 
 def test_the_names_are_the_papers():
@@ -26,9 +33,9 @@ def test_a_convolution_comes_before_its_relu_which_does_not_overwrite_it():
     maps = vggzoo.Layers(model, ["relu3_3", "conv3_3", "pool5"])(X)
     assert list(maps) == ["relu3_3", "conv3_3", "pool5"]
     assert maps["conv3_3"].min() < 0
-    assert torch.equal(maps["conv3_3"], model.features[:15](X))
-    assert torch.equal(maps["relu3_3"], model.features[:16](X))
-    assert torch.equal(maps["pool5"], model.forward_features(X))
+    assert_rounds_to(maps["conv3_3"], model.features[:15](X))
+    assert_rounds_to(maps["relu3_3"], model.features[:16](X))
+    assert_rounds_to(maps["pool5"], model.forward_features(X))
 
 
 def test_with_batch_norm_a_convolution_comes_before_the_norm():
@@ -77,7 +84,7 @@ def test_frozen_layers_stay_in_eval_mode_inside_a_module_that_trains():
     model = seeded("vgg_narrow_d_bn")
     expected = model.features[:6](X)
     outer = torch.nn.Sequential(vggzoo.Layers(model.train(), "relu1_2")).train()
-    assert torch.equal(outer(X)["relu1_2"], expected)
+    assert_rounds_to(outer(X)["relu1_2"], expected)
     assert not any(weight.requires_grad for weight in outer.parameters())
 
 
@@ -125,7 +132,7 @@ def test_a_net_that_was_never_trained_runs_only_when_asked_for(net):
     with pytest.raises(SettingError, match=r"never trained.*pretrained=True"):
         waiting(X)
     for options in ({"allow_untrained": True}, {"frozen": False}):
-        assert torch.equal(vggzoo.Layers(fresh, "pool5", **options)(X)["pool5"], fresh.features(X))
+        assert_rounds_to(vggzoo.Layers(fresh, "pool5", **options)(X)["pool5"], fresh.features(X))
 
     expected = vggzoo.Layers(trained, "pool2")
     waiting.load_state_dict(expected.state_dict())
@@ -139,7 +146,7 @@ def test_trained_filters_without_biases_count_as_trained(net_d):
     model.features = deepcopy(net_d.features[:4])
     for layer in model.features[::2]:
         layer.bias.data.zero_()
-    assert torch.equal(vggzoo.Layers(model, "relu1_2")(X)["relu1_2"], model.features[:4](X))
+    assert_rounds_to(vggzoo.Layers(model, "relu1_2")(X)["relu1_2"], model.features[:4](X))
 
 
 @pytest.mark.parametrize("pooling", ["max", "avgmax", "catavgmax"])
@@ -168,3 +175,100 @@ def test_other_libraries_vggs_have_the_names_and_other_nets_are_refused():
             assert vggzoo.Layers(model, "relu3_2")(X.to("meta"))["relu3_2"].shape == (2, 256, 16, 20)
         with pytest.raises(SettingError, match="not a ResNet"):
             vggzoo.Layers(timm.create_model("resnet18"), "relu3_2")
+
+
+def in_torch(layers):
+    """The same module, kept off the engine."""
+    plain = deepcopy(layers)
+    plain.frozen = False
+    return plain
+
+
+def with_gradient(layers, x):
+    maps = layers(x := x.clone().requires_grad_())
+    return [*maps.values(), *torch.autograd.grad(sum(one.square().sum() for one in maps.values()), x)]
+
+
+@pytest.mark.parametrize(
+    ("net", "names", "last_on_engine"),
+    [
+        ("d", ["relu4_3", "conv1_2", "pool2"], "relu4_3"),
+        ("d_bn", ["conv2_1", "bn2_1", "relu3_1"], "relu3_1"),
+        ("c", ["relu1_1", "fc7"], "pool5"),
+        ("a_lrn", ["relu2_1"], "relu1_1"),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_engine_gives_torchs_maps_layouts_and_gradient_as_far_as_it_goes(net, names, last_on_engine, layout):
+    layers, x = vggzoo.Layers(seeded(f"vgg_narrow_{net}"), names, normalise=True), X.contiguous(memory_format=layout)
+    (*maps, gradient), (*plain_maps, plain_gradient) = with_gradient(layers, x), with_gradient(in_torch(layers), x)
+    assert cosine(gradient, plain_gradient) > 0.9999 and 0.999 < gradient.norm() / plain_gradient.norm() < 1.001
+    for ours, theirs in zip(maps, plain_maps, strict=True):
+        assert_rounds_to(ours, theirs)
+        assert ours.is_contiguous() or not theirs.is_contiguous()
+    assert layers._packed.outputs[-1] == last_on_engine
+
+
+def test_a_name_gives_the_real_net_in_either_precision(net_d):
+    x, names = torch.from_numpy(noise(70, 90) / 255).float().permute(2, 0, 1)[None], ["relu2_2", "conv5_3"]
+    expected = with_gradient(in_torch(vggzoo.Layers(net_d, names, normalise=True)), x)
+    for precision, least in [("fp32", 0.9999), ("auto", 0.995)]:
+        layers = vggzoo.Layers("vgg_d_repro", names, normalise=True, precision=precision)
+        assert (
+            min(map(cosine, *([one.detach() for one in each] for each in (with_gradient(layers, x), expected)))) > least
+        )
+    with pytest.raises(SettingError, match="must be auto, fp32"):
+        vggzoo.Layers(net_d, names, precision="fp64")
+
+
+def test_only_the_input_is_saved_for_the_backward_pass_which_can_be_repeated():
+    layers, x, saved = vggzoo.Layers(seeded("vgg_narrow_d"), ["relu1_1", "relu3_3"]), X.clone().requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.shape) or one, lambda one: one):
+        total = layers(x)["relu3_3"].sum()
+    assert saved == [x.shape]
+    first, second = (torch.autograd.grad(total, x, retain_graph=True)[0] for _ in range(2))
+    assert first.any() and torch.equal(first, second)
+
+
+def test_second_derivatives_and_vectorised_jacobians_are_torchs():
+    def derivatives(layers):
+        def means(x):
+            return layers(x)["relu2_2"].square().mean((0, 2, 3))[:3]
+
+        [slope] = torch.autograd.grad(means(x := X.clone().requires_grad_()).sum(), x, create_graph=True)
+        jacobian = torch.autograd.functional.jacobian(means, X, vectorize=True)
+        return *torch.autograd.grad(slope.square().sum(), x), jacobian, torch.func.jvp(means, (X,), (X,))[1]
+
+    layers = vggzoo.Layers(seeded("vgg_narrow_d"), ["relu1_1", "relu2_2"])
+    for ours, theirs in zip(derivatives(layers), derivatives(in_torch(layers)), strict=True):
+        assert_rounds_to(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layers: layers.layers.conv1_2.weight.data[3].zero_(),
+        lambda layers: layers.layers.bn1_1.running_var.data.mul_(2),
+        lambda layers: layers.layers.update({"pool1": torch.nn.AvgPool2d(2)}),
+        lambda layers: layers.layers.conv2_1.register_forward_hook(lambda *seen: 2 * seen[-1]),
+        lambda layers: layers.layers.bn1_2.train(),
+        lambda layers: layers.names.append("conv1_1"),
+    ],
+    ids=["weight", "statistic", "layer", "hook", "mode", "names"],
+)
+def test_the_engine_follows_any_later_change(change):
+    layers = vggzoo.Layers(seeded("vgg_narrow_d_bn"), "relu2_2")
+    before = layers(X)
+    change(layers)
+    after, expected = layers(X), in_torch(layers)(X)
+    torch.testing.assert_close(after, expected, atol=1e-4, rtol=0)
+    assert len(after) > 1 or not torch.allclose(after["relu2_2"], before["relu2_2"], atol=1e-3)
+
+
+def test_a_pickle_opens_under_the_module_that_earlier_releases_named():
+    layers = vggzoo.Layers(seeded("vgg_narrow_a"), "relu2_1", normalise=True)
+    expected = layers(X)
+    del layers.precision
+    stored = pickle.dumps(layers, protocol=2)
+    assert stored.count(b"vggzoo.engine.layers") == 2
+    torch.testing.assert_close(pickle.loads(stored.replace(b"engine.layers", b"models.layers"))(X), expected)
