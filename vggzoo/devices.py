@@ -100,7 +100,8 @@ def fused_on_gpu(function: Callable[..., R]) -> Callable[..., R]:
         nonlocal can_compile
         if can_compile and arguments[-1].is_cuda:
             try:
-                return compiled()(*arguments)
+                with torch._dynamo.config.patch(recompile_limit=64):  # each kind of term and of map needs a graph
+                    return compiled()(*arguments)
             except torch._dynamo.exc.TorchDynamoException as error:
                 can_compile, reason = False, str(error).strip().partition("\n")[0]
                 _warn_once(f"torch.compile fails here ({reason}), so perceptual losses take more time and memory.")

@@ -113,7 +113,7 @@ def test_streamed_pooling_gives_equal_pixels_gradient_to_the_first_as_torch_does
     assert cosine(gradient, torch.autograd.grad(last.sum(), x)[0]) > least
 
 
-def measure_of(kind, precision="fp32"):
+def measure_of(kind):
     def moments(channels):
         return TextureAndStructure("", *random_batch(2, channels), *random_batch(2, 1, seed=2))
 
@@ -124,7 +124,8 @@ def measure_of(kind, precision="fp32"):
         "gram": [Tap(Gram("", 3, 2), 0, 20), Tap(Gram("", 1, 1), 5, 70), Tap(Difference("", 1e-4, 2), 5, 70)],
         "moments": [Tap(moments(channels), step, channels) for step, channels in [(-1, 3), (2, 128), (5, 70)]],
     }[kind]
-    return Measure(plan_with(POOLINGS["l2" if kind == "moments" else "max-ceil"]), taps, precision)
+    pooling = {"l1": "mean-ceil", "l2": "mean", "unit": "max", "gram": "max-ceil", "moments": "l2"}[kind]
+    return Measure(plan_with(POOLINGS[pooling]), taps, "fp32")
 
 
 def with_gradients(function, x, y, wanted):

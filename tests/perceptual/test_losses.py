@@ -2,6 +2,7 @@
 
 import pickle
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import timm
@@ -9,6 +10,8 @@ import torch
 from narrow_nets import seeded
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import vggzoo
 from vggzoo.errors import DataError, SettingError
@@ -127,7 +130,7 @@ def test_it_keeps_the_weights_that_it_was_given():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("net", ["d", "a_lrn"], ids=["streamed", "torch"])
+@pytest.mark.parametrize("net", ["d", "a_lrn"], ids=["streamed", "plain"])
 def test_autocast_changes_nothing(dtype, net):
     x = X.to(dtype)
     with torch.autocast("cpu", dtype):
@@ -144,7 +147,15 @@ def test_it_compiles_into_one_graph_and_still_checks_the_range():
         compiled(X, 255 * Y)
     loss = loss_of()
     against = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    assert_near(with_gradients(lambda x: against(x, loss.target(Y)), X), with_gradients(loss, X, Y)[:2])
+    assert_near(with_gradients(lambda x: against(x, loss.target(Y[:1])), X[:1]), with_gradients(loss, X[:1], Y[:1])[:2])
+
+
+def test_it_runs_inside_a_checkpoint_and_a_dispatch_mode():
+    loss = loss_of()
+    expected = with_gradients(loss, X[:1], Y[:1])
+    assert_near(with_gradients(partial(checkpoint, loss, use_reentrant=False), X[:1], Y[:1]), expected, 0)
+    with FlopCounterMode(display=False):
+        assert_near(with_gradients(lambda x, y: loss(x + 0, y + 0), X[:1], Y[:1]), expected, 0)
 
 
 def test_it_trains_under_ddp(tmp_path):

@@ -1,6 +1,6 @@
 """A net's steps in torch, with a backward pass that keeps masks and not activations: `cpu/trunk.py`, for GPUs."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from vggzoo.devices import choose_dtype, fused_on_gpu
-from vggzoo.engine.plan import Convolution, Plan, Step
+from vggzoo.engine.plan import Convolution, L2Pooling, Plan
 from vggzoo.engine.torch_backend import TorchBackend
 
 Tape = list[list[Callable[[Tensor], Tensor]]]
 """For each step, what takes the gradient of its output back to its input, last first."""
 
+_L2_POOLING = L2Pooling()
 _HEADROOM = 64  # by which a picture's activations may exceed those of noise
 
 
@@ -76,7 +77,9 @@ class TorchTrunk:
         for index, step in enumerate(self.net.steps):
             back: list[Callable[[Tensor], Tensor]] = []
             tape.append(back)
-            if not with_backward:
+            if isinstance(step, L2Pooling):
+                back += [partial(_through_l2_pooling, x, x := _l2_pool(x))] * with_backward
+            elif not with_backward:
                 x = step(x)
             elif isinstance(step, Convolution):
                 x = replace(step, pool=False)(x)
@@ -87,8 +90,9 @@ class TorchTrunk:
             elif isinstance(step, nn.MaxPool2d):
                 x = _max_pool(x, step.ceil_mode, back)
             else:
-                back.append(partial(_through, step, x))
-                x = _apply(step, x)
+                assert isinstance(step, nn.AvgPool2d)
+                back.append(partial(_unaverage, x.shape, step.ceil_mode))
+                x = step(x)
             if index in taps:
                 maps[index] = x
         return maps, tape
@@ -124,12 +128,22 @@ def _max_pool(x: Tensor, ceil: bool, back: list[Callable[[Tensor], Tensor]]) -> 
     return best.permute(0, 3, 1, 2)
 
 
-@fused_on_gpu
-def _apply(step: Step, x: Tensor) -> Tensor:
-    return step(x)
+def _unaverage(shape: Sequence[int], ceil: bool, gradient: Tensor) -> Tensor:
+    like_input = torch.empty(shape, dtype=gradient.dtype, device=gradient.device, memory_format=torch.channels_last)
+    return torch.ops.aten.avg_pool2d_backward(gradient, like_input, (2, 2), (2, 2), (0, 0), ceil, True, None)
 
 
 @fused_on_gpu
-def _through(step: Step, x: Tensor, gradient: Tensor) -> Tensor:
-    """For a step that needs its input. L2 pooling's is an output, and so is kept anyway."""
-    return torch.func.vjp(step, x.to(gradient.dtype))[1](gradient)[0]
+def _l2_pool(x: Tensor) -> Tensor:
+    return _L2_POOLING(x)
+
+
+@fused_on_gpu
+def _through_l2_pooling(x: Tensor, roots: Tensor, gradient: Tensor) -> Tensor:
+    """The input × the transposed blur of (gradient / root). That input is an output, and so is kept anyway."""
+    spread, (outer, middle, _) = gradient / roots.float().clamp(min=L2Pooling.EPSILON**0.5), L2Pooling.TAPS
+    for axis, after in ((2, (0, 0, 0, 1)), (3, (0, 1))):
+        following = nn.functional.pad(spread, after).narrow(axis, 1, spread.shape[axis])
+        pairs = torch.stack([spread * middle, (spread + following) * outer], axis + 1)
+        spread = pairs.flatten(axis, axis + 1).narrow(axis, 0, x.shape[axis])
+    return (x * spread).to(gradient.dtype, memory_format=torch.channels_last)

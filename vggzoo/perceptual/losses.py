@@ -96,7 +96,7 @@ class _Loss(RangeChecking):
             "origin": self._config.get("description") or self._config.get("hf_hub_id"),
             "licence": self._config.get("license"),
             "sha256": digest({str(at): one for at, one in enumerate(tensors) if isinstance(one, Tensor)}),
-            "precision": self._measure.backend(device).precision,
+            "precision": self._measure.backend(device).precision if self._measure.has_backends else "fp32",
             "device": device.type,
         }
 

@@ -8,8 +8,9 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import reduce
 from itertools import product
+from operator import add
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
@@ -24,7 +25,7 @@ from vggzoo.engine.plan import Convolution, Plan, lengths_after, pools, stride
 from vggzoo.parallel import shares
 from vggzoo.perceptual.on_cpu import OnCpu
 from vggzoo.perceptual.on_torch import OnTorch
-from vggzoo.perceptual.terms import Local, Pair, Read, Region, Tap
+from vggzoo.perceptual.terms import Local, Pair, Read, Region, Tap, Term
 
 _FEW_PIXELS = 160**2  # with fewer, rounding does not average out
 _BY_KEY = WeakValueDictionary[str, "Measure"]()
@@ -36,6 +37,8 @@ class Measure:
         if precision not in this_processor().formats:
             choose_dtype(precision, torch.device("cpu"))
         self.plan, self.taps, self.precision = plan, taps, precision
+        self.has_backends = all(can_stream(step, len(plan.gain)) for step in plan.steps)
+        """Not with fc layers, LRN, or another activation than ReLU."""
         self._backends: dict[tuple[torch.device, bool], OnCpu | OnTorch] = {}
         self._key = uuid.uuid4().hex
         _BY_KEY[self._key] = self
@@ -52,11 +55,11 @@ class Measure:
         in_fp32 = bool(is_delicate and numbers and numbers.rounds) and any(tap.term.IS_DELICATE for tap in self.taps)
         if (key := (device, in_fp32)) not in self._backends:
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-                if numbers and all(can_stream(step, len(self.plan.gain)) for step in self.plan.steps):
-                    self._backends[key] = OnCpu(self.plan, self.taps, numbers, in_fp32)
-                else:  # int16 is the quickest where there is one, and asks for no more than that
-                    precision = "auto" if self.precision == "int16" else self.precision
-                    self._backends[key] = OnTorch(self.plan, self._taps_on(device), device, precision)
+                self._backends[key] = (
+                    OnCpu(self.plan, self.taps, numbers, in_fp32)
+                    if numbers
+                    else OnTorch(self.plan, self._taps_on(device), device, self.precision)
+                )
         return self._backends[key]
 
     def _taps_on(self, device: torch.device) -> list[Tap]:
@@ -65,40 +68,37 @@ class Measure:
     def __call__(self, x: Tensor, y: Tensor | None, features: list[Tensor]) -> Tensor:
         """(n,), from a batch and either another or its `features`."""
         pictures = [x] if y is None else [x, y]
-        if is_transformed(*pictures):
+        if not self.has_backends or is_transformed(*pictures):
             return self.plain(x, y, *features)[0]
         of_x, of_y = (one is not None and one.requires_grad and torch.is_grad_enabled() for one in (x, y))
         return _distances(self._key, x, y, of_x, of_y, features)[0]
 
     def plain(self, x: Tensor, y: Tensor | None, *features: Tensor) -> tuple[Tensor]:
-        """The same by torch's own operations, with all that autograd keeps."""
-        taps, steps = self._taps_on(x.device), self.plan.steps
-        steps = [step.to(x.device, torch.float32) if isinstance(step, Convolution) else step for step in steps]
-
-        def maps(pictures: Tensor) -> list[Tensor]:
-            outputs = {-1: (latest := self.plan.net_input(pictures))}
-            for index, step in enumerate(steps):
-                latest = step(latest)
-                outputs |= {index: latest} if index in self.plan.outputs else {}
-            return [outputs[tap.step] for tap in taps]
-
+        """The same by torch's own operations, in fp32, with all that autograd keeps."""
+        terms = [tap.term for tap in self._taps_on(x.device)]
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-            targets = (
-                features if y is None else [tap.term.features(one) for tap, one in zip(taps, maps(y), strict=True)]
-            )
-            totals = [
-                tap.term.total(tap.term.sums(one, target.float()))
-                for tap, one, target in zip(taps, maps(x), targets, strict=True)
-            ]
-            return (self._distance(taps, x.shape, totals),)
+            targets = features if y is None else self._features(self._plain_maps(y))
+            maps = self._plain_maps(x)
+            each = zip(terms, self.taps, targets, strict=True)
+            totals = [term.total(term.sums(maps[tap.step], target)) for term, tap, target in each]
+            return (self._distance(terms, x.shape, totals),)
+
+    def _plain_maps(self, pictures: Tensor) -> dict[int, Tensor]:
+        maps = {-1: (x := self.plan.net_input(pictures))}
+        for index, step in enumerate(self.plan.steps):
+            x = (step.to(x.device, torch.float32) if isinstance(step, Convolution) else step)(x)
+            maps |= {index: x} if index in self.plan.outputs else {}
+        return maps
+
+    def _features(self, maps: dict[int, Tensor]) -> list[Tensor]:
+        return [tap.term.features(maps[tap.step].float()) for tap in self.taps]
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def features(self, y: Tensor) -> list[Tensor]:
         """What each term needs of a fixed target."""
         with torch.autocast(y.device.type, enabled=False):
-            maps = (backend := self.backend(y.device, is_delicate=True)).maps(y)
-            return [tap.term.features(maps[tap.step].float()) for tap in backend.taps]
+            return self._features(self.backend(y.device, True).maps(y) if self.has_backends else self._plain_maps(y))
 
     @torch.no_grad()
     def heat_maps(self, x: Tensor, y: Tensor) -> Iterator[Tensor]:
@@ -121,20 +121,19 @@ class Measure:
         """The distances and, for each side that is wanted, the gradient of their sum."""
         is_small = pair.x.shape[2] * pair.x.shape[3] < _FEW_PIXELS
         backend = self.backend(pair.x.device, is_delicate=any(pair.wanted) or is_small or pair.y is None)
-        distance = partial(self._distance, backend.taps, pair.x.shape)
+        terms, sizes = [tap.term for tap in backend.taps], self._sizes(pair.x.shape)
 
-        def totals(sums: Sequence[Tensor]) -> list[Tensor]:
-            return [tap.term.total(one) for tap, one in zip(self.taps, sums, strict=True)]
+        def totals_of(sums: Sequence[Tensor]) -> list[Tensor]:
+            return [term.total(one) for term, one in zip(terms, sums, strict=True)]
 
         def of_group(group: slice, read: Read) -> list[Tensor]:
-            if any(pair.wanted) or pair.features:
-                sums, backward = read(pair[group], [(slice(0, h), slice(0, w)) for h, w in self._sizes(pair.x.shape)])
-                if not any(pair.wanted):
-                    return [distance(totals(sums))]
-                distances, slopes = torch.func.vjp(distance, totals(sums))[:2]
-                return [distances, *backward(slopes(torch.ones_like(distances))[0])]
-            parts = [totals(sums) for _, sums in self._by_window(read, pair[group], backend.window)]
-            return [distance([torch.stack(each).sum(0) for each in zip(*parts, strict=True)])]
+            if not (any(pair.wanted) or pair.features):
+                parts = [totals_of(sums) for _, sums in self._by_window(read, pair[group], backend.window)]
+                return [self._distance(terms, pair.x.shape, [reduce(add, each) for each in zip(*parts, strict=True)])]
+            sums, backward = read(pair[group], [(slice(0, height), slice(0, width)) for height, width in sizes])
+            each = zip(terms, totals := totals_of(sums), sizes, strict=True)
+            slopes = [term.slopes(total, math.prod(size)) for term, total, size in each]
+            return [self._distance(terms, pair.x.shape, totals), *(backward(slopes) if any(pair.wanted) else ())]
 
         with torch.autocast(pair.x.device.type, enabled=False):
             return [torch.cat(each) for each in zip(*backend.in_groups(of_group, pair), strict=True)]
@@ -144,9 +143,9 @@ class Measure:
         heights, widths = (lengths_after(self.plan.steps, side) for side in shape[2:])
         return [(heights[tap.step], widths[tap.step]) for tap in self.taps]
 
-    def _distance(self, taps: Sequence[Tap], shape: Sequence[int], totals: Sequence[Tensor]) -> Tensor:
-        each = zip(taps, totals, self._sizes(shape), strict=True)
-        return torch.stack([tap.term.distance(total, height * width) for tap, total, (height, width) in each]).sum(0)
+    def _distance(self, terms: Sequence[Term], shape: Sequence[int], totals: Sequence[Tensor]) -> Tensor:
+        each = zip(terms, totals, self._sizes(shape), strict=True)
+        return reduce(add, [term.distance(total, height * width) for term, total, (height, width) in each])
 
     def _by_window(self, read: Read, pair: Pair, most: Sequence[int]) -> Iterator[tuple[list[Region], list[Tensor]]]:
         """The sums of a picture that may be too large to read at once, and which positions of each map they are for.
@@ -165,8 +164,7 @@ class Measure:
             reach, cell = reach + cell * (step.padding if isinstance(step, Convolution) else 0), cell << pools(step)
             reach += cell // 2 * pools(step)
         margin, whole = math.ceil(reach / cell) * cell, lengths_after(steps, length)
-        has_fc_layers = any(isinstance(step, Convolution) and step.side > 2 * step.padding + 1 for step in steps)
-        count = 1 if length <= most or has_fc_layers else math.ceil(length / max(most - 2 * margin, margin))
+        count = 1 if length <= most else math.ceil(length / max(most - 2 * margin, margin))
         for cells in shares(math.ceil(length / cell), count):
             start, stop = cells.start * cell, cells.stop * cell
             first, places, regions = max(0, start - margin), [], []

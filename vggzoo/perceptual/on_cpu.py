@@ -20,6 +20,7 @@ from vggzoo.engine.cpu.trunk import BOOST, CpuTrunk, groups_of, side_by_side
 from vggzoo.engine.plan import Plan
 from vggzoo.parallel import Team, one_blas_thread
 from vggzoo.perceptual.terms import (
+    BackwardPass,
     Difference,
     Gram,
     Local,
@@ -58,7 +59,7 @@ class OnCpu:
 
     def _read(
         self, team: Team, take: Allocator, pair: Pair, regions: Sequence[Region]
-    ) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]]]:
+    ) -> tuple[list[Tensor], BackwardPass]:
         count, (of_x, of_y) = len(pair.x), pair.wanted
         stream = Stream(count * len(pair.pictures), team, take, take, slice(0 if of_x else count, count + count * of_y))
         readers = [
@@ -70,9 +71,9 @@ class OnCpu:
         layers = [(tap.step, reader) for tap, reader in zip(self.taps, readers, strict=True)]
         tape = self.trunk.forward(stream, [one.numpy() for one in pair.pictures], layers)
 
-        def backward(slopes: Sequence[Tensor]) -> list[Tensor]:
-            for reader, slope in zip(readers, slopes, strict=True):
-                reader.slope = slope.numpy()
+        def backward(slopes: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+            for reader, both in zip(readers, slopes, strict=True):
+                reader.slopes = [one.numpy() for one in both]
             gradients = np.empty((stream.count_wanted, *pair.x.shape[1:]), np.float32)
             tape.backward(gradients, team, take)
             return list(torch.from_numpy(gradients).split(count))
@@ -83,8 +84,8 @@ class OnCpu:
 class _Reader(ABC):
     """A term as a `Layer`. The stream's maps are x's and then, unless the target's features are given, y's."""
 
-    slope: np.ndarray
-    """The distance's gradient for the term's total, which is known before the backward pass."""
+    slopes: list[np.ndarray]
+    """The term's, which are known before the backward pass."""
 
     def __init__(self, tap: Tap, units: np.ndarray, pair: Pair, features: Tensor | None, region: Region) -> None:
         self.term, self.units, self.channels, self.region = tap.term, units, tap.channels, region
@@ -166,7 +167,7 @@ class _LocalReader(_Reader):
         return self.values.swapaxes(0, 1)[:, *self.region]
 
     def _adding(self) -> Callable[[np.ndarray, Where], None]:
-        weights = np.tile(self.slope, len(self.wanted))[:, None] * (self.units * BOOST)
+        weights = np.concatenate([self.slopes[side] for side in self.wanted])[:, None] * (self.units * BOOST)
         return lambda values, where: distances.add_weighted(values, self.gradients[where], weights)
 
 
@@ -190,12 +191,7 @@ class _MomentsReader(_Reader):
         return self._all_sums()[..., : self.channels]
 
     def _adding(self) -> Callable[[np.ndarray, Where], None]:
-        of_sums, of_squares = self.slope.transpose(1, 2, 0, 3)
-        weights = [
-            self._padded(np.stack([of_sums[side] + sign * of_sums[2], 2 * of_squares[side], 2 * of_squares[2]], 1))
-            * (self.units * BOOST)
-            for side, sign in enumerate((1, -1))
-        ]
+        weights = {side: self._padded(self.slopes[side]) * (self.units * BOOST) for side in self.wanted}
 
         def add(values: np.ndarray, where: Where) -> None:
             sides = self._sides(self.stage[where], where)
@@ -221,8 +217,8 @@ class _GramReader(_Reader):
         return sums if self.features is None else sums - self.features * self.positions
 
     def _adding(self) -> Callable[[np.ndarray, Where], None]:
-        both = self._padded(self._padded(self.slope + self.slope.mT).mT) * (np.outer(self.units, self.units) * BOOST)
-        matrices = np.concatenate([-both if side else both for side in self.wanted])
+        slopes = np.concatenate([self.slopes[side] for side in self.wanted])
+        matrices = self._padded(self._padded(slopes).mT) * (np.outer(self.units, self.units) * BOOST)
 
         def add(values: np.ndarray, where: Where) -> None:
             for to, kept, matrix in zip(values.swapaxes(0, 1), self.kept[where].swapaxes(0, 1), matrices, strict=True):

@@ -1,7 +1,8 @@
-"""The terms' sums through torch, on whole maps: for GPUs, and for nets that the CPU's kernels cannot stream."""
+"""The terms' sums through torch, on whole maps: for GPUs, and for bf16 on a CPU that has no int16 or has AMX."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from vggzoo.devices import full_fp32, fused_on_gpu
 from vggzoo.engine.plan import Plan
 from vggzoo.engine.torch_trunk import TorchTrunk
 from vggzoo.parallel import shares
-from vggzoo.perceptual.terms import Pair, Read, Region, Tap, Term
+from vggzoo.perceptual.terms import BackwardPass, Pair, Read, Region, Tap, Term
 
 R = TypeVar("R")
 
@@ -35,46 +36,35 @@ class OnTorch:
             count = -(-pair.x[:, 0].numel() // _GROUP_PIXELS)
             return [work(group, self._read) for group in shares(len(pair.x), count)]
 
-    def _read(
-        self, pair: Pair, regions: Sequence[Region]
-    ) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]]]:
+    def _read(self, pair: Pair, regions: Sequence[Region]) -> tuple[list[Tensor], BackwardPass]:
         passes = [self.trunk.forward(one, self._steps, pair.wanted[side]) for side, one in enumerate(pair.pictures)]
+        sides = [
+            [maps[tap.step][..., *region] for maps, _ in passes] + pair.features[at : at + 1]
+            for at, (tap, region) in enumerate(zip(self.taps, regions, strict=True))
+        ]
 
-        def both(at: int) -> list[Tensor]:
-            return [maps[self.taps[at].step][..., *regions[at]] for maps, _ in passes] + pair.features[at : at + 1]
+        def backward(slopes: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+            def add_taps(side: int, step: int, gradient: Tensor | None) -> Tensor:
+                for tap, both, slope in zip(self.taps, sides, slopes, strict=True):
+                    if tap.step == step:
+                        dtype = self.trunk.gradients if gradient is None else gradient.dtype
+                        gradient = _plus_gradient(tap.term, dtype, gradient, both[side], both[1 - side], slope[side])
+                assert gradient is not None
+                return gradient
 
-        def backward(slopes: Sequence[Tensor]) -> list[Tensor]:
-            def of_side(side: int) -> Tensor:
-                def add_taps(step: int, gradient: Tensor | None) -> Tensor:
-                    for at, tap in enumerate(self.taps):
-                        if tap.step == step:
-                            settings = tap.term, bool(pair.features), side, self.trunk.gradients
-                            gradient = _plus_gradient(*settings, gradient, slopes[at], *both(at))
-                    assert gradient is not None
-                    return gradient
+            return [self.trunk.backward(passes[at][1], partial(add_taps, at)) for at in (0, 1) if pair.wanted[at]]
 
-                return self.trunk.backward(passes[side][1], add_taps)
-
-            return [of_side(side) for side in (0, 1) if pair.wanted[side]]
-
-        return [_fused_sums(tap.term, bool(pair.features), *both(at)) for at, tap in enumerate(self.taps)], backward
+        return [_sums(tap.term, pair.y is None, *both) for tap, both in zip(self.taps, sides, strict=True)], backward
 
 
+@fused_on_gpu
 def _sums(term: Term, is_fixed: bool, x: Tensor, y: Tensor) -> Tensor:
-    return term.sums(x.float(), y.float() if is_fixed else term.features(y.float()))
-
-
-_fused_sums = fused_on_gpu(_sums)
+    return term.sums(x.float(), y if is_fixed else term.features(y.float()))
 
 
 @fused_on_gpu
 def _plus_gradient(
-    term: Term, is_fixed: bool, side: int, dtype: torch.dtype, later: Tensor | None, slope: Tensor, x: Tensor, y: Tensor
+    term: Term, dtype: torch.dtype, later: Tensor | None, own: Tensor, other: Tensor, slope: Tensor
 ) -> Tensor:
-    """What `later` steps have given, and this term's gradient for x or for y."""
-
-    def total(own: Tensor) -> Tensor:
-        return term.total(_sums(term, is_fixed, *((x, own) if side else (own, y))))
-
-    [gradient] = torch.func.vjp(total, (y if side else x).float())[1](slope)
-    return gradient.to(dtype) if later is None else (gradient + later).to(later.dtype)
+    gradient = term.gradient(own.float(), other.float(), slope)
+    return (gradient if later is None else gradient + later).to(dtype)

@@ -1,7 +1,8 @@
 """What is compared at one layer, in plain torch. A distance is a sum of such terms.
 
 A term first reduces two maps, (n, channels, height, width), to sums over their positions. So a large picture can be
-read in parts, and `on_cpu.py` can make the same sums band by band.
+read in parts, and `on_cpu.py` can make the same sums band by band. The gradients are written out, since the
+backends run inside one of torch's operators, where autograd does not.
 """
 
 from abc import ABC, abstractmethod
@@ -41,6 +42,14 @@ class Term(ABC):
     def distance(self, total: Tensor, positions: int) -> Tensor:
         """(n,)"""
 
+    @abstractmethod
+    def slopes(self, total: Tensor, positions: int) -> Sequence[Tensor]:
+        """For x and for y, what `gradient` needs to know of the whole picture."""
+
+    @abstractmethod
+    def gradient(self, own: Tensor, other: Tensor, slope: Tensor) -> Tensor:
+        """Of the distance, for one side's map."""
+
 
 @dataclass(frozen=True, eq=False)
 class Local(Term):
@@ -54,6 +63,9 @@ class Local(Term):
     def distance(self, total: Tensor, positions: int) -> Tensor:
         return total * (self.weight / positions)
 
+    def slopes(self, total: Tensor, positions: int) -> Sequence[Tensor]:
+        return [torch.full_like(total, self.weight / positions)] * 2
+
 
 @dataclass(frozen=True, eq=False)
 class Difference(Local):
@@ -62,6 +74,9 @@ class Difference(Local):
 
     def sums(self, x: Tensor, features: Tensor) -> Tensor:
         return _to_power(x - features, self.power).sum(1)
+
+    def gradient(self, own: Tensor, other: Tensor, slope: Tensor) -> Tensor:
+        return _slope_of_power(own - other, self.power) * slope[:, None, None, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +87,14 @@ class UnitDifference(Local):
     EPSILON: ClassVar[float] = 1e-10
 
     def sums(self, x: Tensor, features: Tensor) -> Tensor:
-        # Where all of a position's channels are zero, the root's own gradient is infinite.
-        x, y = (
-            one / (one.square().sum(1, keepdim=True).clamp(min=1e-24).sqrt() + self.EPSILON) for one in (x, features)
-        )
-        return ((x - y).square() * self.by_channel[:, None, None]).sum(1)
+        difference = x / (_norm(x) + self.EPSILON) - features / (_norm(features) + self.EPSILON)
+        return (difference.square() * self.by_channel[:, None, None]).sum(1)
+
+    def gradient(self, own: Tensor, other: Tensor, slope: Tensor) -> Tensor:
+        inverse = 1 / ((norm := _norm(own)) + self.EPSILON)
+        weighted = (own * inverse - other * (1 / (_norm(other) + self.EPSILON))) * self.by_channel[:, None, None]
+        along = (weighted * own).sum(1, keepdim=True) * inverse / norm
+        return (weighted - own * along) * (2 * inverse * slope[:, None, None, None])
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,13 +105,22 @@ class Gram(Term):
     power: int
 
     def features(self, y: Tensor) -> Tensor:
-        return _gram(y) / (y.shape[2] * y.shape[3])
+        return y.flatten(2) @ y.flatten(2).mT / (y.shape[2] * y.shape[3])
 
     def sums(self, x: Tensor, features: Tensor) -> Tensor:
         return (self.features(x) - features) * (x.shape[2] * x.shape[3])
 
     def distance(self, total: Tensor, positions: int) -> Tensor:
         return self.weight * _to_power(total / (positions * total.shape[1]), self.power).mean((1, 2))
+
+    def slopes(self, total: Tensor, positions: int) -> Sequence[Tensor]:
+        """(n, channels, channels): the gradient is this times each position's channels."""
+        size = positions * total.shape[1]
+        slope = _slope_of_power(total / size, self.power) * (2 * self.weight / size / total.shape[1] ** 2)
+        return slope, -slope
+
+    def gradient(self, own: Tensor, other: Tensor, slope: Tensor) -> Tensor:
+        return (own.flatten(2).mT @ slope).mT.unflatten(2, own.shape[2:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,20 +145,46 @@ class TextureAndStructure(Term):
         return torch.stack([means, variances + means.square()], 1) * (x.shape[2] * x.shape[3])
 
     def distance(self, total: Tensor, positions: int) -> Tensor:
+        _, (texture, structure), _ = self._parts(total, positions)
+        return (texture * self.texture + structure * self.structure).sum(1).float()
+
+    def slopes(self, total: Tensor, positions: int) -> Sequence[Tensor]:
+        """(n, 3, channels): the gradient is a + b·own + c·(own − other)."""
+        (x, y, apart), (texture, structure), (of_means, of_variances) = self._parts(total, positions)
+        c = self.structure * self.gain.square() * 2 / (positions * of_variances)
+        b, by_mean = -c * structure, self.texture * self.gain * 2 / (positions * of_means)
+
+        def slope(mean: Tensor, above: Tensor) -> Tensor:
+            a = by_mean * (above * self.gain - (mean * self.gain + self.shift) * texture) - b * mean - c * above
+            return torch.stack([a, b, c], 1).float()
+
+        return slope(x, apart), slope(y, -apart)
+
+    def gradient(self, own: Tensor, other: Tensor, slope: Tensor) -> Tensor:
+        a, b, c = slope[..., None, None].unbind(1)
+        return a + b * own + c * (own - other)
+
+    def _parts(self, total: Tensor, positions: int) -> tuple[Sequence[Tensor], ...]:
+        """The three means; 1 − the paper's two similarities; and the denominators of those."""
         means, squares = (total / positions).unbind(1)
         x_variance, y_variance, unshared = ((squares - means.square()).clamp(min=0) * self.gain.square()).unbind(1)
         x, y, apart = (means * self.gain).unbind(1)
-        texture = apart.square() / ((x + self.shift).square() + (y + self.shift).square() + self.EPSILON)
-        structure = unshared / (x_variance + y_variance + self.EPSILON)
-        return (texture * self.texture + structure * self.structure).sum(1).float()
+        of_means = (x + self.shift).square() + (y + self.shift).square() + self.EPSILON
+        of_variances = x_variance + y_variance + self.EPSILON
+        return means.unbind(1), (apart.square() / of_means, unshared / of_variances), (of_means, of_variances)
 
 
 def _to_power(difference: Tensor, power: int) -> Tensor:
     return difference.abs() if power == 1 else difference.square()
 
 
-def _gram(maps: Tensor) -> Tensor:
-    return maps.flatten(2) @ maps.flatten(2).mT
+def _slope_of_power(difference: Tensor, power: int) -> Tensor:
+    return difference.sign() if power == 1 else 2 * difference
+
+
+def _norm(maps: Tensor) -> Tensor:
+    """Never quite 0, where the root's gradient is infinite."""
+    return maps.square().sum(1, keepdim=True).clamp(min=1e-24).sqrt()
 
 
 @dataclass(frozen=True)
@@ -164,8 +217,7 @@ class Pair:
 
 
 Region = tuple[slice, slice]
-Read = Callable[[Pair, Sequence[Region]], tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]]]]
-"""A backend's forward pass. It gives each term's sums over that region of its maps, and the backward pass.
-
-That takes the distance's gradient for each term's total, and gives the gradient of each wanted side.
-"""
+BackwardPass = Callable[[Sequence[Sequence[Tensor]]], list[Tensor]]
+"""From each term's slopes to the gradient of each side that is wanted."""
+Read = Callable[[Pair, Sequence[Region]], tuple[list[Tensor], BackwardPass]]
+"""A backend's forward pass. It gives each term's sums over that region of its maps."""
