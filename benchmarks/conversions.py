@@ -24,13 +24,14 @@ class _NativeLRN(nn.LocalResponseNorm):
 
 
 class Dense(nn.Module):
-    """A timm VGG from uint8 pixels to relu7 or the logits, averaged over positions."""
+    """A timm VGG from uint8 pixels to relu7, the logits or the last convolution's ReLU, averaged over positions."""
 
-    def __init__(self, model: nn.Module, logits: bool = False) -> None:
+    def __init__(self, model: nn.Module, logits: bool = False, fc: bool = True) -> None:
         super().__init__()
         hidden = model.pre_logits
         trunk = (_NativeLRN(5, 5 * one.alpha, 0.75, one.k) if hasattr(one, "alpha") else one for one in model.features)
-        self.body = nn.Sequential(*trunk, hidden.fc1, nn.ReLU(), hidden.fc2, nn.ReLU())
+        *convolutions, pool5 = trunk
+        self.body = nn.Sequential(*convolutions, *([pool5, hidden.fc1, nn.ReLU(), hidden.fc2, nn.ReLU()] if fc else []))
         self.head = model.head.fc if logits else nn.Identity()
         self.register_buffer("mean", 255 * torch.tensor(model.pretrained_cfg["mean"]))
         self.register_buffer("std", 255 * torch.tensor(model.pretrained_cfg["std"]))

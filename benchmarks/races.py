@@ -1,7 +1,7 @@
 """The rows that are timed inside one process, with every model loaded and every shape seen once before."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -144,15 +144,20 @@ def descriptors(
     return replace(race, time_plain=everyone)
 
 
+def mosaic(photos: Iterator[Path], size: tuple[int, int], across: int) -> Image.Image:
+    """Of the next `across` × `across` photos, so that a large picture has real detail at every pixel."""
+    whole, (width, height) = Image.new("RGB", size), (side // across for side in size)
+    for row, column in np.ndindex(across, across):
+        whole.paste(Image.open(next(photos)).resize((width, height)), (column * width, row * height))
+    return whole
+
+
 def large_photos(bench: Bench, count: int) -> Race:
-    """Each is a mosaic of 64 photos, so that it has real detail at every pixel, saved as a phone would."""
+    """Each is a mosaic of 64 photos, saved as a phone would."""
     files = [bench.scratch / f"large{index}.jpg" for index in range(count)]
     parts = iter(bench.some(64 * count))
     for file in files:
-        mosaic = Image.new("RGB", (4032, 3024))
-        for place in range(64):
-            mosaic.paste(Image.open(next(parts)).resize((504, 378)), (place % 8 * 504, place // 8 * 378))
-        mosaic.save(file, quality=90)
+        mosaic(parts, (4032, 3024), 8).save(file, quality=90)
     return _descriptor_race(bench, "descriptors, D, 12-megapixel photos", "D", (256,), files, cpu_peers(bench, "D"))
 
 

@@ -9,12 +9,14 @@ import json
 import os
 import platform
 import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from datetime import date
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -54,10 +56,10 @@ CPU_ROWS = {
     "memory-768": partial(processes.extract, short_side=768, count=2, memory=True),
 }
 GPU_ROWS = {"gpu-256": partial(races.gpu_descriptors, scales=(256,), count=9000)}
-_PACKAGES = ("torch", "timm", "numba", "openvino", "MNN", "ncnn", "onnxruntime")
+PACKAGES = ("torch", "timm", "numba", "openvino", "MNN", "ncnn", "onnxruntime")
 
 
-def machine(device: str) -> dict[str, object]:
+def machine(device: str, packages: Sequence[str]) -> dict[str, object]:
     def installed(package: str) -> str | None:
         try:
             return version(package)
@@ -69,12 +71,11 @@ def machine(device: str) -> dict[str, object]:
         "processor": torch.cpu.get_capabilities().get("cpu_name", platform.machine()),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
-        "versions": {name: installed(name) for name in _PACKAGES},
+        "versions": {name: installed(name) for name in packages},
     }
 
 
 def measure(name: str, bench: races.Bench, rounds: int) -> dict[str, object]:
-    gc.collect()  # the last row's contenders hold gigabytes
     needed = INSTRUCTION_SETS[name].environment if name in INSTRUCTION_SETS else {}
     if not needed.items() <= os.environ.items():
         with patch.dict(os.environ, needed), ProcessPoolExecutor(1, get_context("spawn")) as elsewhere:
@@ -82,30 +83,50 @@ def measure(name: str, bench: races.Bench, rounds: int) -> dict[str, object]:
     return (CPU_ROWS | GPU_ROWS)[name](bench).run(rounds)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def arguments(description: str, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", type=Path, help="a folder of JPEG photos of mixed sizes, without colour profiles")
     parser.add_argument("--only", default="", help="run the rows whose names hold one of these words")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--released", type=Path, help="a checkout of an earlier vggzoo, to time beside this one")
     parser.add_argument("--save", type=Path, help="a JSON file to put the rows into, beside those that it has")
-    options = parser.parse_args()
-    if options.released and not (options.released / "vggzoo" / "__init__.py").is_file():
-        parser.error(f"{options.released} is no checkout of vggzoo")
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    return parser
 
+
+def run_rows(
+    names: Iterable[str],
+    row: Callable[[str, races.Bench, dict[str, Any]], dict[str, Any]],
+    options: argparse.Namespace,
+    packages: Sequence[str] = PACKAGES,
+    released: Path | None = None,
+) -> dict[str, Any]:
+    """The saved results, and those of the rows that `--only` picks. `row` is given the results so far."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     results = json.loads(options.save.read_text()) if options.save and options.save.exists() else {}
     with tempfile.TemporaryDirectory() as scratch:
-        released = options.released and Released(options.released.resolve(), Path(scratch, "released-cache"))
-        bench = races.Bench(find_images([options.photos]), Path(scratch), released)
+        earlier = released and Released(released.resolve(), Path(scratch, "released-cache"))
+        bench = races.Bench(find_images([options.photos]), Path(scratch), earlier)
         os.environ["VGGZOO_CACHE"] = str(bench.scratch / "cache")  # so that the user's own stays as it is
-        for name in GPU_ROWS if options.device == "cuda" else CPU_ROWS:
+        for name in names:
             if any(word in name for word in options.only.split(",")):
-                results[name] = measure(name, bench, options.rounds) | {"machine": machine(options.device)}
+                gc.collect()  # the last row's contenders hold gigabytes
+                results[name] = row(name, bench, results) | {"machine": machine(options.device, packages)}
                 print(name, results[name]["medians"], flush=True)
                 if options.save:
                     options.save.write_text(json.dumps(results, indent=1) + "\n")
+    return results
+
+
+def main() -> None:
+    parser = arguments(__doc__, rounds=5)
+    parser.add_argument("--released", type=Path, help="a checkout of an earlier vggzoo, to time beside this one")
+    options = parser.parse_args()
+    if options.released and not (options.released / "vggzoo" / "__init__.py").is_file():
+        parser.error(f"{options.released} is no checkout of vggzoo")
+    names = GPU_ROWS if options.device == "cuda" else CPU_ROWS
+    results = run_rows(
+        names, lambda name, bench, _: measure(name, bench, options.rounds), options, released=options.released
+    )
     print(speed_table(results), *released_tables(results), sep="\n\n")
 
 

@@ -34,14 +34,24 @@ def _in_order(results: dict[str, Any]) -> list[dict[str, Any]]:
     return [results[name] for name in dict.fromkeys([*_ORDER, *results]) if name in results]
 
 
+def fastest(result: dict[str, Any], exact: bool = False) -> str:
+    """The peer with the least time or memory. With `exact`, among those that keep to the bounds."""
+    peers = (name for name in result["medians"] if is_peer(name) and not (exact and name in result["inexact"]))
+    return min(peers, key=result["medians"].get)
+
+
+def _beside(result: dict[str, Any], *peers: str) -> list[str]:
+    """The work and our figure, and then each peer's with its ratio to ours."""
+    medians, unit = result["medians"], result["unit"]
+    cells = [result["title"], _amount(medians[OURS], unit)]
+    for peer in peers:
+        cells += [f"{_amount(medians[peer], unit)} ({peer})", f"**{medians[peer] / medians[OURS]:.2f}×**"]
+    return cells
+
+
 def speed_table(results: dict[str, Any]) -> str:
     def row(result: dict[str, Any]) -> list[str]:
-        medians, unit = result["medians"], result["unit"]
-        peer = min(filter(is_peer, medians), key=medians.get)
-        ratio = medians[peer] / medians[OURS]
-        cosine = f"{result['cosines'][OURS]:.6f}" if result.get("cosines") else ""
-        theirs = f"{_amount(medians[peer], unit)} ({peer})"
-        return [result["title"], _amount(medians[OURS], unit), theirs, f"**{ratio:.2f}×**", cosine]
+        return [*_beside(result, fastest(result)), f"{result['cosines'][OURS]:.6f}" if result.get("cosines") else ""]
 
     rows = [row(result) for result in _in_order(results)]
     if not any(result["machine"]["gpu"] for result in results.values()):
@@ -75,6 +85,37 @@ def released_tables(results: dict[str, Any]) -> list[str]:
     return [markdown(["work", name, OURS, "ratio"], found) for name, found in rows.items()]
 
 
+def _distances(name: str, *results: dict[str, Any]) -> list[str]:
+    """A contender's worst error and least cosine over these rows."""
+    cosines = [result["cosines"][name] for result in results if result["cosines"]]
+    return [f"{max(result['errors'][name] for result in results):.1e}", f"{min(cosines):.5f}" if cosines else ""]
+
+
+def _settings_table(value: dict[str, Any], gradient: dict[str, Any]) -> str:
+    def time(name: str, result: dict[str, Any]) -> str:
+        return _amount(result["medians"][name], result["unit"]) + " †" * (name in result["inexact"])
+
+    names = [name for name in value["medians"] if name in gradient["medians"]]
+    rows = [[name, time(name, value), time(name, gradient), *_distances(name, value, gradient)] for name in names]
+    return markdown([value["title"], "value", "with gradient", "worst error", "least cosine"], rows)
+
+
+def perceptual_tables(results: dict[str, Any]) -> list[str]:
+    """The races against the same distance; the trunk and memory; and every setting, where † marks an inexact one."""
+    judged = [
+        [*_beside(result, fastest(result, exact=True), fastest(result)), *_distances(OURS, result)]
+        for result in results.values()
+        if "errors" in result
+    ]
+    others = [_beside(result, fastest(result)) for result in results.values() if "errors" not in result]
+    if not any(result["machine"]["gpu"] for result in results.values()):
+        others.append(["GPU: LPIPS, time and memory", "unmeasured: add `--device cuda`", "", ""])
+    header = ["work", OURS, "fastest that counts", "ratio", "fastest of all", "ratio", "our error", "our cosine"]
+    pairs = [[results.get(f"{gpu}lpips-{work}-256") for work in ("value", "gradient")] for gpu in ("", "gpu-")]
+    settings = [_settings_table(*pair) for pair in pairs if all(pair)]
+    return [markdown(header, judged), markdown(["work", OURS, "best peer", "ratio"], others), *settings]
+
+
 def scores_table(runs: Iterable[dict[str, Any]]) -> str:
     def percent(value: float, spread: float | None) -> str:
         return f"{100 * value:.1f}" + (f" ± {100 * spread:.1f}" if spread else "")
@@ -92,10 +133,13 @@ def tables() -> dict[str, list[str]]:
     """By page."""
     speed = json.loads((RESULTS / "speed.json").read_text())
     runs = [json.loads(file.read_text()) for file in sorted(RESULTS.glob("extract-*.json"))]
-    return {
+    pages = {
         "speed.md": [speed_table(speed), peers_table(speed), *released_tables(speed)],
         "descriptors.md": [scores_table(runs)],
     }
+    if (perceptual := RESULTS / "perceptual.json").exists():
+        pages["perceptual.md"] = perceptual_tables(json.loads(perceptual.read_text()))
+    return pages
 
 
 if __name__ == "__main__":
