@@ -12,12 +12,14 @@ import vggzoo
 from benchmarks.race import OURS
 from tests.perceptual.references import authors_dists, authors_lpips, torchvision_weights_from_the_hub
 from vggzoo.models.layers import Normalise, layers_through
-from vggzoo.models.load import load_model
+from vggzoo.models.load import load_trunk
 
 Distance = Callable[[Tensor, Tensor], Tensor]
 Makers = dict[str, Callable[[str], Distance]]
 """Each is given the device. The first is the reference for the others' errors."""
 
+# Uncached, since a setting changes its module in place.
+_lpips, _dists = authors_lpips.__wrapped__, authors_dists.__wrapped__
 _MODEL = "vgg_d_repro"
 _CONTENT = {"conv1_2": 0.1, "conv2_2": 0.1, "conv3_3": 1.0, "conv4_3": 1.0, "conv5_3": 1.0}
 _STYLE = {"relu1_1": 1.0, "relu2_1": 1.0, "relu3_1": 1.0}
@@ -61,7 +63,7 @@ def _torchmetrics() -> nn.Module:
 
 def _lpips_with_fp32_weighting() -> nn.Module:
     """Autocast takes the learnt 1×1 convolutions to bf16 too, and so rounds the value itself to three digits."""
-    model = authors_lpips()
+    model = _lpips()
     for layer in model.lins:
         layer.forward = partial(_in_fp32, layer.model)
     return model
@@ -74,10 +76,10 @@ def _in_fp32(layer: nn.Module, x: Tensor) -> Tensor:
 
 def lpips(device: str) -> Makers:
     if device == "cuda":
-        peers = _forms("lpips", authors_lpips, _FP32 | _FP16 | _BF16, normalize=True)
+        peers = _forms("lpips", _lpips, _FP32 | _FP16 | _BF16, normalize=True)
     else:
         settings, mixed = _FP32 | _BF16 | _COMPILED, {", compiled, bf16 trunk": _COMPILED[", compiled, bf16"]}
-        peers = _forms("lpips", authors_lpips, settings, normalize=True)
+        peers = _forms("lpips", _lpips, settings, normalize=True)
         peers |= _forms("lpips", _lpips_with_fp32_weighting, mixed, normalize=True)
         peers |= _forms("torchmetrics", _torchmetrics, settings, normalize=True)
     return peers | {OURS: lambda _: vggzoo.LPIPS(input_range=(0, 1))}
@@ -88,7 +90,7 @@ class _PlainLayers(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        model = load_model(_MODEL)
+        model = load_trunk(_MODEL)
         self.normalise, self.layers = Normalise(model), nn.ModuleDict(layers_through(model, "conv5_3"))
         for name, layer in self.layers.items():
             if isinstance(layer, nn.ReLU):
@@ -124,9 +126,7 @@ def _gram(maps: Tensor) -> Tensor:
 
 _PLAIN_LOSS = {"torch, channels-last": partial(Setting(channels_last=True), lambda: _Loss(_PlainLayers()))}
 
-DISTS = _forms("DISTS_pytorch", authors_dists, _FP32, require_grad=True) | {
-    OURS: lambda _: vggzoo.DISTS(input_range=(0, 1))
-}
+DISTS = _forms("DISTS_pytorch", _dists, _FP32, require_grad=True) | {OURS: lambda _: vggzoo.DISTS(input_range=(0, 1))}
 LOSS = _PLAIN_LOSS | {
     OURS: lambda _: vggzoo.PerceptualLoss(_MODEL, content=_CONTENT, style=_STYLE, distance="l1", input_range=(0, 1))
 }

@@ -164,7 +164,8 @@ def lpips_once(name: str, file: str, gradient: bool, device: str = "cpu") -> Non
 
 
 def _peak_of_a_process(*call: object) -> float:
-    python, imports = [sys.executable, "-c"], "from benchmarks.perceptual import lpips_once"
+    python = [sys.executable, "-c"]
+    imports = "import lpips; from vggzoo import LPIPS; from benchmarks.perceptual import lpips_once"
     idle, working = (megabytes([*python, code], dict(os.environ)) for code in (imports, f"{imports}; lpips_once{call}"))
     return working - idle
 
