@@ -56,9 +56,14 @@ def _forms(name: str, make: Callable[[], nn.Module], settings: dict[str, Setting
 
 
 def _torchmetrics() -> nn.Module:
-    """The metric's net, without its range checks and its list of scores, which would break the compiled graph."""
+    """The metric's net, without its range checks and its list of scores, and with the authors' trunk.
+
+    Its own has the same layers, but defines a class in every call, for which torch would compile anew each time.
+    """
     with torchvision_weights_from_the_hub():
-        return LearnedPerceptualImagePatchSimilarity("vgg").net
+        model = LearnedPerceptualImagePatchSimilarity("vgg").net
+    model.net = _lpips().net
+    return model
 
 
 def _lpips_with_fp32_weighting() -> nn.Module:
