@@ -113,7 +113,8 @@ def perceptual_tables(results: dict[str, Any]) -> list[str]:
     header = ["work", OURS, "fastest that counts", "ratio", "fastest of all", "ratio", "our error", "our cosine"]
     pairs = [[results.get(f"{gpu}lpips-{work}-256") for work in ("value", "gradient")] for gpu in ("", "gpu-")]
     settings = [_settings_table(*pair) for pair in pairs if all(pair)]
-    return [markdown(header, judged), markdown(["work", OURS, "best peer", "ratio"], others), *settings]
+    first = [(header, judged), (["work", OURS, "best peer", "ratio"], others)]
+    return [*(markdown(header, rows) for header, rows in first if rows), *settings]
 
 
 def scores_table(runs: Iterable[dict[str, Any]]) -> str:
