@@ -13,7 +13,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby, product
+from itertools import groupby, islice, product
 from multiprocessing import parent_process
 from typing import Any, TypeVar
 
@@ -70,8 +70,13 @@ class Team:
     size: int
 
     def run(self, work: Callable[..., None], jobs: Iterable[tuple[Any, ...]]) -> None:
-        """`work(*job)` for each job, returning when all are done."""
-        list((self.pool.map if self.pool else map)(lambda job: work(*job), jobs))
+        """`work(*job)` for each job, until all are done. This thread does the first, which saves waking one."""
+        jobs = iter(jobs)
+        own = list(islice(jobs, 1))
+        others = (self.pool.map if self.pool else map)(lambda job: work(*job), jobs)
+        for job in own:
+            work(*job)
+        list(others)
 
     def divide(self, rows: int, least_rows: int, panels: int) -> Iterator[tuple[slice, slice]]:
         """A part of a matrix product for each thread: of its rows or, where those are too few, of its weights too."""

@@ -78,7 +78,7 @@ def test_winograd_takes_any_number_of_tiles(numbers):
 @pytest.mark.parametrize("numbers", FORMATS)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_layers_that_take_turns_give_exactly_what_they_give_one_by_one(monkeypatch, numbers, threads):
-    monkeypatch.setattr(winograd, "BAND_BYTES", 0)
+    monkeypatch.setattr(winograd, "_BAND_BYTES", 0)
     shapes = [(3, 64, False), (64, 128, False), (128, 64, True)]
     layers = [convolution(*shape, 3, padding=1, relu=True, pool=pool) for *shape, pool in shapes]
     kernels, team = [kernel_for(layer, numbers, 8) for layer in layers], Team(None, threads)

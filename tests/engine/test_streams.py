@@ -81,7 +81,7 @@ def assert_near(actual, expected, share):
 @pytest.fixture
 def split_finely(monkeypatch):
     """Bands of one tile, shared between any number of threads."""
-    monkeypatch.setattr(stream, "BAND_BYTES", 1)
+    monkeypatch.setattr(stream, "_BAND_BYTES", 1)
     monkeypatch.setattr(stream, "TILES_WORTH_A_THREAD", 3)
     monkeypatch.setattr(trunk.Winograd, "chunk", lambda self, _: self.group)
     return lambda threads: monkeypatch.setattr(trunk, "thread_count", lambda: threads)

@@ -14,7 +14,7 @@ from vggzoo.engine.autograd import engine_maps
 from vggzoo.engine.cpu import distances
 from vggzoo.engine.cpu.isa import NumberFormat
 from vggzoo.engine.cpu.ops import Allocator
-from vggzoo.engine.cpu.simd import constant
+from vggzoo.engine.cpu.simd import BF16, constant
 from vggzoo.engine.cpu.stream import ALL, Backward, Stream, Where
 from vggzoo.engine.cpu.trunk import BOOST, CpuTrunk, groups_of, side_by_side
 from vggzoo.engine.plan import Plan
@@ -23,7 +23,6 @@ from vggzoo.perceptual.terms import (
     BackwardPass,
     Difference,
     Gram,
-    Local,
     Pair,
     Read,
     Region,
@@ -62,11 +61,10 @@ class OnCpu:
     ) -> tuple[list[Tensor], BackwardPass]:
         count, (of_x, of_y) = len(pair.x), pair.wanted
         stream = Stream(count * len(pair.pictures), team, take, take, slice(0 if of_x else count, count + count * of_y))
+        features: Sequence[Tensor | None] = pair.features or [None] * len(self.taps)
         readers = [
-            next(reader for kind, reader in _READERS.items() if isinstance(tap.term, kind))(
-                tap, self.trunk.units[tap.step], pair, pair.features[at] if pair.features else None, regions[at]
-            )
-            for at, tap in enumerate(self.taps)
+            _READERS[type(tap.term)](tap, self.trunk.units[tap.step], pair, fixed, region, self.precision != "fp32")
+            for tap, fixed, region in zip(self.taps, features, regions, strict=True)
         ]
         layers = [(tap.step, reader) for tap, reader in zip(self.taps, readers, strict=True)]
         tape = self.trunk.forward(stream, [one.numpy() for one in pair.pictures], layers)
@@ -87,7 +85,10 @@ class _Reader(ABC):
     slopes: list[np.ndarray]
     """The term's, which are known before the backward pass."""
 
-    def __init__(self, tap: Tap, units: np.ndarray, pair: Pair, features: Tensor | None, region: Region) -> None:
+    def __init__(
+        self, tap: Tap, units: np.ndarray, pair: Pair, features: Tensor | None, region: Region, may_round: bool
+    ) -> None:
+        self.may_round = may_round
         self.term, self.units, self.channels, self.region = tap.term, units, tap.channels, region
         self.count, self.features = len(pair.x), features if features is None else features.numpy()
         # Each side that has a gradient, and which maps of the backward pass are its own.
@@ -149,7 +150,7 @@ class _LocalReader(_Reader):
 
     def _start(self, stream: Stream) -> None:
         self.values = np.empty((stream.last.height, self.count, stream.last.width), np.float32)
-        self.gradients = stream.kept(len(self.units))
+        self.gradients = stream.kept(len(self.units), dtype=BF16 if self.may_round else np.float32)
         if isinstance(self.term, UnitDifference):
             self.kernel = distances.unit_differences
             self.settings = self._padded(self.term.by_channel.numpy()), np.full(1, self.term.EPSILON, np.float32)
@@ -160,7 +161,7 @@ class _LocalReader(_Reader):
     def _visit(self, values: np.ndarray, where: Where) -> None:
         sides, kept = self._sides(values, where), self.gradients[where]
         for side, maps in (self.wanted or {0: ALL}).items():
-            gradient = kept[:, maps] if self.wanted else values[..., :0]
+            gradient = kept[:, maps] if self.wanted else kept[..., :0]
             self.kernel(*sides[side], *sides[1 - side], self.values[where], gradient, *self.settings)
 
     def sums(self) -> np.ndarray:
@@ -227,4 +228,9 @@ class _GramReader(_Reader):
         return add
 
 
-_READERS: dict[type, type[_Reader]] = {Local: _LocalReader, TextureAndStructure: _MomentsReader, Gram: _GramReader}
+_READERS: dict[type, type[_Reader]] = {
+    Difference: _LocalReader,
+    UnitDifference: _LocalReader,
+    TextureAndStructure: _MomentsReader,
+    Gram: _GramReader,
+}

@@ -42,7 +42,7 @@ def unit_differences(
         along = sums[1].total() * inverses[0] / norms[0].maximum(x.repeated(_ANY_NORM))
         for channel in gradient.vectors():
             own, _, weighted = differences(channel)
-            gradient[*pixel, channel].store((weighted - own * along) * (inverses[0] * 2.0))
+            gradient.write((weighted - own * along) * (inverses[0] * 2.0), *pixel, channel)
 
 
 @for_python
@@ -62,7 +62,7 @@ def differences(x: Array, x_units: Array, y: Array, y_units: Array, values: Arra
             sums[0] += difference * slope
         values[pixel].store_lane(sums[0].total())
         for channel in gradient.vectors():
-            gradient[*pixel, channel].store(with_slope(channel)[1] * float(power))
+            gradient.write(with_slope(channel)[1] * float(power), *pixel, channel)
 
 
 @for_python
@@ -72,7 +72,7 @@ def add_weighted(gradient: Array, source: Array, weights: Array) -> None:
     for row, image, column in gradient.pixels():
         for channel in gradient.vectors():
             at = row, image, column, channel
-            gradient[at].store(gradient[at].load() + source[at].load() * weights[image, channel].load())
+            gradient[at].store(gradient[at].load() + source.read(*at) * weights[image, channel].load())
 
 
 @for_python

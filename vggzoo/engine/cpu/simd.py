@@ -23,6 +23,7 @@ VECTOR, LINE = 4 * LANES, 64
 _INT, _LONG, _BITS = ir.IntType(32), ir.IntType(64), ir.IntType(LANES)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT16, _INT32, _INT64 = (ir.VectorType(ir.IntType(bits), 32 * LANES // bits) for bits in (16, 32, 64))
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
 _ROUNDER = 1.5 * 2**23  # in a sum with this, the last bit is worth 1
 
 
@@ -236,6 +237,19 @@ class Array(Integer):
             address += at * stride if isinstance(at, Integer) else stride * at
         return address
 
+    def read(self, *index: Integer) -> Vector:
+        """A vector of an array of float32, or of `BF16`."""
+        if self.dtype != BF16:
+            return self[index].load()
+        halves = self.builder.zext(self.builder.load(self[index]._pointer(_HALVES), align=2), _INT32)
+        return self.zeros()._like(self.builder.shl(halves, _INT32(16)))
+
+    def write(self, vector: Vector, *index: Integer) -> None:
+        if self.dtype != BF16:
+            return self[index].store(vector)
+        halves = self.builder.lshr(self.builder.add(vector._as(_INT32), _INT32(0x8000)), _INT32(16))
+        return self.builder.store(self.builder.trunc(halves, _HALVES), self[index]._pointer(_HALVES), align=2)
+
     def pixels(self) -> Iterator[tuple[Integer, Integer, Integer]]:
         """A loop over the first three axes."""
         for y in self.loop(self.shape[0]):
@@ -251,6 +265,8 @@ class Array(Integer):
 
 BITS = np.dtype(f"uint{LANES}")
 """Holds a bit for each lane."""
+BF16 = np.dtype(np.int16)
+"""NumPy has no such type, so this holds its bits."""
 
 Constant = tuple[int, ...]
 

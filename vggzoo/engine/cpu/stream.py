@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from vggzoo.engine.cpu.ops import Allocator
-from vggzoo.engine.cpu.winograd import BAND_BYTES, TILES_WORTH_A_THREAD
+from vggzoo.engine.cpu.winograd import TILES_WORTH_A_THREAD
 from vggzoo.parallel import Team
 
 Where = tuple[slice, slice, slice]
@@ -20,6 +21,9 @@ Where = tuple[slice, slice, slice]
 Visitor = Callable[[np.ndarray, Where], object]
 """Takes the values of a part, and where it lies. Threads visit the parts of one band at once."""
 ALL = slice(None)
+
+_BAND_BYTES, _MOST_SHARES = 2**22, 3
+"""A band has so much for each thread, up to so many. A ring holds about three bands."""
 
 
 @dataclass(eq=False)
@@ -67,7 +71,7 @@ class Stream:
     def count_wanted(self) -> int:
         return len(range(self.maps)[self.wanted])
 
-    def kept(self, *each_pixel: int, dtype: np.dtype = np.dtype(np.float32)) -> np.ndarray:  # noqa: B008
+    def kept(self, *each_pixel: int, dtype: DTypeLike = np.float32) -> np.ndarray:
         """Room for something of each pixel of the last stage's wanted maps."""
         return self.keep((self.last.height, self.count_wanted, self.last.width, *each_pixel), dtype)
 
@@ -95,8 +99,8 @@ class Stream:
     def _bands(self, stage: Stage, source: Stage) -> list[slice]:
         floats = max(one.height * one.width * one.channels for one in (stage, source)) * self.maps
         down, across = (math.ceil(side / stage.tile) for side in (stage.height, stage.width))
-        count = min(floats * 4 / BAND_BYTES, down * across * self.maps / stage.chunk) / self.team.size
-        rows = math.ceil(down / max(1, round(count))) * stage.tile
+        for_one_thread = min(floats * 4 / _BAND_BYTES, down * across * self.maps / stage.chunk)
+        rows = math.ceil(down / max(1, round(for_one_thread / min(self.team.size, _MOST_SHARES)))) * stage.tile
         return [slice(top, min(top + rows, stage.height)) for top in range(0, stage.height, rows)]
 
     def _make(self, stage: Stage, rows: slice) -> None:

@@ -28,9 +28,9 @@ R = TypeVar("R")
 
 BOOST = np.float32(2**24)
 """Gradients travel multiplied by this. A mean over a large map leaves them so small that their squares would vanish."""
-_GROUP_PIXELS = 2**18  # maps that go together share each reading of the weights
-_HUGE_PIXELS = 2**21  # with more, a group's memory is too much for each thread to have one
-_MOST_KEPT = 2**29
+_GROUP_PIXELS = 2**19  # maps that go together share each reading of the weights
+_HUGE_PIXELS = 2**20  # with more, a group's memory is too much for each thread to have one
+_MOST_KEPT = 2**30
 _LARGE_TILE_BLOCKS = 1, 2, 3  # in the fourth they gain little, and take 85 MB more in fp32
 _NOISE = {"fp32": 1e-5, "int16": 7e-4}
 """More than the share of a pixel's norm by which rounding changes it."""

@@ -22,7 +22,7 @@ from vggzoo.engine.cpu.tiles import READS, WRITES, keep_ahead, list_tiles, locat
 from vggzoo.engine.cpu.transforms import finish_rows, transform_columns, transform_input
 from vggzoo.parallel import Team
 
-BAND_BYTES = 2**21
+_BAND_BYTES = 2**21
 TILES_WORTH_A_THREAD = 24
 _UNPOOLED, _POOLED = constant(1), constant(2)
 _BUFFERS, _RINGS = Scratch(), Scratch()
@@ -79,7 +79,7 @@ def in_bands(layers: Sequence[Winograd], source: Maps, team: Team) -> Maps:
         tiles.append(listed)
     target, count, channels = Maps.empty(sizes, len(last.bias)), len(tiles[-1]), len(last.bias)
 
-    in_a_band = max(BAND_BYTES // (last.stride**2 * channels * 4), last.chunk(channels)) * team.size
+    in_a_band = max(_BAND_BYTES // (last.stride**2 * channels * 4), last.chunk(channels)) * team.size
     bands = math.ceil(count / in_a_band) if len(layers) > 1 else 1
     ends = [np.append(np.arange(bands) * count // bands // last.group * last.group, count)]
     rings: list[tuple[int, int]] = []
