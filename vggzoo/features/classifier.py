@@ -65,10 +65,11 @@ class Classifier:
         """For each item, a number for each class that is positive if it seems to be of it. Not probabilities."""
         describer = Describer(self.settings, device, precision)
         self.check(describer)
+        reading = self.reading.applied_to([item.file for item in items], pixel_range)
         # Not `@`, whose threads would spin beside the engine's.
         return (
             row if isinstance(row, UnreadableImage) else np.einsum("cd,d", self.weight, row) + self.bias
-            for row in describer(items, self.reading.applied_to([item.file for item in items], pixel_range))
+            for row in describer([item[:2] for item in items], reading)
         )
 
     def check(self, describer: Describer) -> None:

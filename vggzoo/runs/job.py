@@ -1,4 +1,4 @@
-"""What `extract`, `evaluate` and `localise` share: claim a folder, compute the rows that it lacks, write results.
+"""What the commands that fill a folder share: claim a folder, compute the rows that it lacks, write results.
 
 A command that writes to a folder again must be about the same DATA, or it would replace another job's results. So the
 folder's hidden mark remembers where DATA was and some of its pictures, by which it is known again after a move.
@@ -8,23 +8,24 @@ import hashlib
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Generic
 
 from vggzoo.data.columns import NO_OPTIONS, ListOptions
-from vggzoo.data.files import contents_of, visible_entries
+from vggzoo.data.files import Content, visible_entries
 from vggzoo.data.images import PixelRange
 from vggzoo.distributed import Ranks, joined
 from vggzoo.errors import RunError
 from vggzoo.files import exclusive, write_text
-from vggzoo.runs.results import RESULTS, ExtractionResults, R, Record, open_run, write_results
-from vggzoo.runs.rows import Filled, Item, Progress, RowFile, fill
+from vggzoo.runs.results import RESULTS, ComparisonResults, ExtractionResults, R, Record, open_run, write_results
+from vggzoo.runs.rows import Filled, Item, Progress, RowFile, contents_by_file, fill
 
 _PICTURES_KEPT = 64  # and one of each class's folder
 _SHARE_AFTER_A_MOVE = 0.8
+_SIDES = "data", "against"
 
 
 def _ignore(*_: object) -> None:
@@ -43,6 +44,8 @@ class Work:
     """Each has a row for the items that all those before it could read."""
     strict: bool
     """Whether this DATA may skip no picture."""
+    against: Path | None = None
+    """What `data` is compared with. A rerun must be about that too."""
 
 
 @dataclass
@@ -93,8 +96,9 @@ class Job(ABC, Generic[R]):
         """`filled` is for each file, with the items' own numbers in `kept`. `common` are fields of the results."""
 
     def _fill(self, work: Work, ranks: Ranks, progress: Progress) -> tuple[list[Filled], list[Record]]:
-        contents = contents_of([item.file for item in work.items])
-        self._continue(work, {path: one.sha256.hex() for path, one in zip(work.paths, contents, strict=True)})
+        contents: Mapping[Path, Content] = contents_by_file(work.items)
+        hashes = (item.sha256(contents).hex() for item in work.items)
+        self._continue(work, dict(zip(work.paths, hashes, strict=True)))
         self._begin()
         kept, filled, skipped = list(range(len(work.items))), list[Filled](), list[Record]()
 
@@ -115,13 +119,14 @@ class Job(ABC, Generic[R]):
 
     def _continue(self, work: Work, hashes: dict[str, str]) -> None:
         """Refuse other DATA, or else remember this. `hashes` are by each picture's path."""
-        mark, data = _mark(self.out, self.NAME), work.data and work.data.resolve()
+        mark, sides = _mark(self.out, self.NAME), [side.resolve() for side in (work.data, work.against) if side]
         has_results = any(self.out.glob("[!.]*.*")) or any(self.out.glob("views/*.npy"))
         if has_results and not self.overwrite and (earlier := _earlier(mark)):
             before, kept = earlier
-            if not (data and _is_same(before, kept, data, hashes)):
+            if not (sides and all(_is_same(then, kept, now, hashes) for then, now in zip(before, sides, strict=True))):
+                other = " against ".join(map(str, before))
                 raise RunError(
-                    f"{self.out} holds the results for other DATA, {before}. Choose another --out, or add --overwrite."
+                    f"{self.out} holds the results for other DATA, {other}. Choose another --out, or add --overwrite."
                 )
             present = set(hashes.values())
             missing = [path for path in kept if path not in hashes and kept[path] not in present]
@@ -133,7 +138,8 @@ class Job(ABC, Generic[R]):
         paths = list(hashes)
         by_folder = {PurePosixPath(path).parent.parts[:2]: path for path in paths}
         chosen = {path: hashes[path] for path in (*paths[:: -(-len(paths) // _PICTURES_KEPT)], *by_folder.values())}
-        write_text(mark, json.dumps({"data": str(data), "pictures": chosen}) if data else "")
+        places = dict(zip(_SIDES, map(str, sides), strict=False))
+        write_text(mark, json.dumps({**places, "pictures": chosen}) if sides else "")
 
 
 def default_folder(data: Path, settings: object) -> Path:
@@ -174,17 +180,19 @@ def _mark(folder: Path, command: str) -> Path:
     return folder / f".vggzoo-{command}"
 
 
-def _earlier(mark: Path) -> tuple[Path, dict[str, str]] | None:
+def _earlier(mark: Path) -> tuple[list[Path], dict[str, str]] | None:
     """The DATA, and the pictures remembered with their hashes. Without a mark, the visible files say what they can."""
     with suppress(OSError, ValueError):
         record = json.loads(mark.read_bytes())
-        return Path(record["data"]), record["pictures"]
+        return [Path(record[side]) for side in _SIDES if side in record], record["pictures"]
     with suppress(RunError):
         run, paths = open_run(mark.parent), []
         with suppress(RunError):
             paths = [entry.path for entry in run.index]
+        if isinstance(run.results, ComparisonResults):
+            return [Path(run.results.data), Path(run.results.against)], dict.fromkeys(paths, "")
         if run.results.metrics or isinstance(run.results, ExtractionResults):
-            return Path(run.results.data), dict.fromkeys(paths, "")
+            return [Path(run.results.data)], dict.fromkeys(paths, "")
     return None
 
 

@@ -23,7 +23,7 @@ from vggzoo.files import write_text
 FORMAT = 1
 """Of `results.json` and the files that it describes. A field that is added needs a default, for the older files."""
 RESULTS, INDEX, BOXES, FEATURES, REPORT = "results.json", "index.jsonl", "boxes.jsonl", "features.npy", "report.html"
-BOX_ROWS = "rows.npy"
+BOX_ROWS, MAPS = "rows.npy", "maps.npy"
 _PICTURE_KEYS = "path", "test", "train"
 
 Record = dict[str, Any]
@@ -91,12 +91,30 @@ class LocalisationResults(Results, frozen=True, kw_only=True, tag="localise"):
     classes: list[Record] = field(default_factory=list)
 
 
-AnyResults = ExtractionResults | EvaluationResults | LocalisationResults
+class ComparisonResults(Results, frozen=True, kw_only=True, tag="compare"):
+    """`data` is the folder of A, and `metrics` are the mean distances over the `pairs`."""
+
+    complete: bool
+    """Whether the means cover every picture of A and B: none is `skipped` or `unpaired`."""
+    against: str
+    """The folder of B. In the file, only its last name."""
+    pairs: int
+    computed: int
+    """The distances that this run did not find in the folder."""
+    intervals: dict[str, list[float]]
+    """Empty for one pair."""
+    unpaired: list[Record]
+    """For each file without a partner: its name as `path` if it is in A or as `against` if in B, and the `reason`."""
+    worst: list[Record]
+    """The pairs furthest apart by the first metric, as in the index. Each has a row in `maps.npy`."""
+
+
+AnyResults = ExtractionResults | EvaluationResults | LocalisationResults | ComparisonResults
 R = TypeVar("R", bound=Results)
 
 
 class Entry(Struct, frozen=True):
-    """What one row is about. `rank` comes from `evaluate`, and the fields after it from `localise`."""
+    """What one row is about. `rank` comes from `evaluate`, the next three from `localise`, the rest from `compare`."""
 
     path: str
     label: str | list[str] | None = None
@@ -106,6 +124,9 @@ class Entry(Struct, frozen=True):
     labels: list[str] | None = None
     scores: list[float] | None = None
     boxes: list[list[int]] | None = None
+    against: str | None = None
+    lpips: float | None = None
+    dists: float | None = None
 
 
 @dataclass(frozen=True)
@@ -120,7 +141,9 @@ class Run:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        """The descriptors, mapped and not copied, or the fused probabilities, or the localiser's own rows."""
+        """The descriptors, mapped and not copied, the fused probabilities, the localiser's own rows, or distances."""
+        if isinstance(self.results, ComparisonResults):
+            return np.array([[getattr(one, name) for name in self.results.metrics] for one in self.index], np.float32)
         if not isinstance(self.results, EvaluationResults):
             name = FEATURES if isinstance(self.results, ExtractionResults) else BOX_ROWS
             return _read(self.folder / name, np.ndarray)
@@ -131,14 +154,14 @@ class Run:
 
 
 def open_run(folder: str | os.PathLike[str]) -> Run:
-    """Open what `vggzoo extract`, `evaluate` or `localise` wrote.
+    """Open what `vggzoo extract`, `evaluate`, `localise` or `compare` wrote.
 
     Args:
         folder: The command's `--out`.
 
     Returns:
         A `Run`. Its `results` have the keys of `results.json` as attributes, `rows` is a float32 array with a row for
-        each picture, and `index` gives each row's `path`, `label` and `split`.
+        each picture or pair, and `index` gives each row's `path`, `label` and `split`.
 
     Example:
         >>> run = vggzoo.open_run("runs/photos")
@@ -147,7 +170,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
     file = Path(folder, RESULTS)
     if not file.is_file():
         raise RunError(
-            f"There is no {RESULTS} in {folder}. Give the --out of a finished extract, evaluate or localise."
+            f"There is no {RESULTS} in {folder}. Give the --out of a finished extract, evaluate, localise or compare."
         )
     return Run(Path(folder), _read(file, AnyResults))
 
@@ -177,6 +200,8 @@ def shareable(results: R) -> tuple[R, Callable[[str], Path]]:
     short = _shortened(filter(os.path.isabs, paths))
     files = {name: path for path, name in short.items()}
     shared = _each_picture(plain, lambda path: short.get(path, path)) | {"data": root.name}
+    if isinstance(results, ComparisonResults):
+        shared["against"] = Path(results.against).name
     return convert(shared, type(results)), lambda path: root / files.get(path, path)
 
 

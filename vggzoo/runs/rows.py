@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from io import BytesIO
@@ -137,10 +137,27 @@ class RowStore(ExitStack):
 
 
 class Item(NamedTuple):
-    """What one row is about: a picture, and perhaps a box in it."""
+    """What one row is about: a picture, and perhaps a box in it or a picture to compare it with."""
 
     file: Path
     box: Box | None = None
+    against: Path | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.file, self.against] if self.against else [self.file]
+
+    def absolute(self) -> "Item":
+        return Item(self.file.absolute(), self.box, self.against and self.against.absolute())
+
+    def sha256(self, contents: Mapping[Path, Content]) -> bytes:
+        """A pair's two hashes lie end to end."""
+        return b"".join(contents[file].sha256 for file in self.files)
+
+
+def contents_by_file(items: Sequence[Item], known: Mapping[Path, Content] | None = None) -> dict[Path, Content]:
+    files = list(dict.fromkeys(file for item in items for file in item.files))
+    return dict(zip(files, contents_of(files, known), strict=True))
 
 
 Compute = Callable[[Sequence[Item]], Iterator[np.ndarray | UnreadableImage]]
@@ -169,36 +186,37 @@ class RowFile:
 class Filled:
     kept: list[int]
     """The items that have a row, in the rows' order."""
-    contents: list[Content]
-    """Of each row's file."""
+    contents: Mapping[Path, Content]
+    """Of the items' files."""
     skipped: dict[int, str]
     """The other items, each with the reason."""
     computed: int
 
 
 def fill(
-    file: RowFile, items: Sequence[Item], contents: Sequence[Content], ranks: Ranks, strict: bool, progress: Progress
+    file: RowFile, items: Sequence[Item], known: Mapping[Path, Content], ranks: Ranks, strict: bool, progress: Progress
 ) -> Filled:
     """Compute the rows that the file lacks. With `strict`, an unreadable picture is an error.
 
-    `contents` are those of the items' files. Meanwhile the other ranks call `share_out`.
+    `known` are the contents of the items' files. Meanwhile the other ranks call `share_out`.
     """
     failures: dict[bytes, UnreadableImage] = {}
-    computed = set()
+    computed, contents = set(), known
     with RowStore(file.path, file.width, file.settings) as store:
         for attempt in count():
-            keys = [key_of(content.sha256, item.box) for content, item in zip(contents, items, strict=True)]
+            keys = [key_of(item.sha256(contents), item.box) for item in items]
             missing = {key: index for index, key in enumerate(keys) if key not in store and key not in failures}
             if attempt and not missing:
                 break
-            todo = [Item(items[index].file.absolute(), items[index].box) for index in missing.values()]
+            todo = [items[index].absolute() for index in missing.values()]
             if attempt == _ATTEMPTS:
-                raise DataError(f"{todo[0].file} keeps changing. Run the same command again when it is written.")
+                names = " or ".join(map(str, todo[0].files))
+                raise DataError(f"{names} keeps changing. Run the same command again when it is written.")
             progress(0, len(missing))
             with closed((Ranks() if attempt else ranks).share_out(file.compute, todo, file.settings)) as results:
                 for done, (key, item, result) in enumerate(zip(missing, todo, results, strict=True), start=1):
                     progress(done, len(missing))
-                    if stamp_of(item.file) != contents[missing[key]].stamp:
+                    if any(stamp_of(one) != contents[one].stamp for one in items[missing[key]].files):
                         continue  # what was decoded may not be what was hashed
                     if not isinstance(result, UnreadableImage):
                         store.add(key, result)
@@ -211,12 +229,12 @@ def fill(
                         raise result
                     else:
                         failures[key] = result
-            files = [item.file for item in items]
-            contents = contents_of(files, known=dict(zip(files, contents, strict=True)))
+            contents = contents_by_file(items, contents)
 
         kept = [index for index, key in enumerate(keys) if key not in failures]
         if not kept:
-            raise DataError(f"None of the pictures can be read. {next(iter(failures.values()))}")
+            fault = "None of the pairs can be compared" if items[0].against else "None of the pictures can be read"
+            raise DataError(f"{fault}. {next(iter(failures.values()))}")
         store.finish([keys[index] for index in kept], file.dependents)
     skipped = {index: failures[key].reason for index, key in enumerate(keys) if key in failures}
-    return Filled(kept, [contents[index] for index in kept], skipped, sum(keys[index] in computed for index in kept))
+    return Filled(kept, contents, skipped, sum(keys[index] in computed for index in kept))
