@@ -52,6 +52,15 @@ def interval(count: int, total: int) -> list[float]:
     return [max(0.0, (middle - reach) / (total + _Z**2)), min(1.0, (middle + reach) / (total + _Z**2))]
 
 
+def mean_interval(distances: np.ndarray) -> list[float]:
+    """Student's 95% interval for the mean of two or more values, none of them negative."""
+    from scipy.special import stdtrit
+
+    mean, count = distances.mean(), len(distances)
+    reach = stdtrit(count - 1, 0.975) * distances.std(ddof=1) / count**0.5
+    return [max(0.0, float(mean - reach)), float(mean + reach)]
+
+
 def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)

@@ -8,6 +8,7 @@ from typing import Any
 from typer import Typer
 from typer.core import TyperGroup
 
+from vggzoo.cli.compare import compare
 from vggzoo.cli.evaluate import evaluate
 from vggzoo.cli.extract import extract
 from vggzoo.cli.localise import localise
@@ -34,6 +35,7 @@ app.command()(extract)
 app.command()(predict)
 app.command()(evaluate)
 app.command()(localise)
+app.command()(compare)
 app.command()(train)
 app.add_typer(weights, name="weights")
 

@@ -40,7 +40,7 @@ def open_dataset(
         >>> pets = open_dataset("pets")
         >>> files = [pets.file(sample) for sample in pets.samples if sample.label == "cat"]
     """
-    path = _existing(path)
+    path = existing(path)
     dataset: Dataset | None
     if path.is_dir() and options.list_flags:
         dataset = read_folder(path, options)
@@ -72,7 +72,7 @@ def find_images(paths: Iterable[str | os.PathLike[str]], options: ListOptions = 
 
     Of a list only the paths are read.
     """
-    given = list(map(_existing, paths))
+    given = list(map(existing, paths))
     if options.flags and given and not any(map(is_list, given)):
         raise no_list(given[0], options.flags)
     found: list[Path] = []
@@ -118,7 +118,7 @@ def pictures_to_score(
     raise DataError(f"{data} has no labelled pictures {f'in {split}' if split else 'outside train'}. {fix}")
 
 
-def _existing(path: str | os.PathLike[str]) -> Path:
+def existing(path: str | os.PathLike[str]) -> Path:
     try:
         os.stat(path)  # noqa: PTH116 (Path("") would be the current folder)
     except OSError as error:

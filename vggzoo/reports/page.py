@@ -35,7 +35,7 @@ def thumbnail(file: Path, short_side: int = _THUMBNAIL) -> str:
     except UnreadableImage:
         return ""
     image.thumbnail((2 * short_side, 2 * short_side))
-    return _data_url(image, "jpeg")
+    return data_url(image, "jpeg")
 
 
 def heat_map(shares: Mapping[tuple[int, int], float], classes: int) -> str:
@@ -45,9 +45,9 @@ def heat_map(shares: Mapping[tuple[int, int], float], classes: int) -> str:
     for (true, said), share in sorted(shares.items(), key=lambda cell: cell[1]):
         colour = (*(_RIGHT if true == said else _WRONG), round(255 * share**0.4))
         image.putpixel((said * side // classes, true * side // classes), colour)
-    return _data_url(image, "png")
+    return data_url(image, "png")
 
 
-def _data_url(image: Image.Image, kind: str) -> str:
+def data_url(image: Image.Image, kind: str) -> str:
     image.save(buffer := BytesIO(), kind)
     return f"data:image/{kind};base64,{b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,193 @@
+"""`vggzoo compare`: from two folders to their mean distance, by way of a file of distances for each metric."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby, islice
+from math import prod
+from operator import itemgetter
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vggzoo.data.decoding import UnreadableImage, opened
+from vggzoo.data.images import DECODING_RULES, Reading
+from vggzoo.data.pairs import pair_up
+from vggzoo.devices import choose_device
+from vggzoo.distributed import Ranks
+from vggzoo.errors import DataError, SettingError
+from vggzoo.files import write_lines
+from vggzoo.metrics import mean_interval
+from vggzoo.parallel import align_torch, batches, closed, run_ahead, thread_count, workers
+from vggzoo.perceptual.losses import DISTS, LPIPS
+from vggzoo.runs.job import Job, Work
+from vggzoo.runs.results import INDEX, MAPS, REPORT, RESULTS, ComparisonResults, Record
+from vggzoo.runs.rows import Filled, Item, RowFile, fill
+
+_METRICS = {"lpips": LPIPS, "dists": DISTS}
+_LEAST_SIDE = 32
+_MAP_SIDE = 256  # whatever the picture's shape
+_PIXELS_READ = 2**23  # of one side, at a time. As many again are read ahead.
+_PIXELS_IN_A_CPU_BATCH = 8 * 256**2
+
+Measure = Callable[[Tensor, Tensor], Tensor]
+Pixels = tuple[np.ndarray, np.ndarray]
+
+
+class Incomparable(UnreadableImage):
+    """A pair that has no distance. The `reason` speaks of A and B, since pairs of equal content share it."""
+
+    def __str__(self) -> str:
+        return f"Cannot compare {self.name}: {self.reason}."
+
+
+@dataclass
+class Comparison(Job[ComparisonResults]):
+    """The whole of `vggzoo compare`. `data` is A and `against` is B, and the other fields are its flags.
+
+    Example:
+        >>> results = Comparison(Path("renders"), Path("runs/renders"), Path("gt"), strict=True).run()
+        >>> distance = results.metrics["lpips"]
+    """
+
+    NAME = "compare"
+    data: Path
+    against: Path
+    metrics: Sequence[str] = ("lpips",)
+    worst: int = 8
+    """How many pairs get a map of where they differ. Each is measured once more."""
+
+    def _prepare(self, ranks: Ranks) -> Work:
+        self._names = names = list(dict.fromkeys(name.lower() for name in self.metrics))
+        if not names or not _METRICS.keys() >= set(names):
+            raise SettingError(f'A metric must be {" or ".join(_METRICS)}, not "{" ".join(self.metrics)}".')
+        self._pairing = pairing = pair_up(self.data, self.against)
+        if self.strict and pairing.unpaired:
+            raise DataError(f"{' '.join(pairing.remarks)} Give each picture one partner, or leave out --strict.")
+        a, b = pairing.roots
+        self._items = items = [Item(a / in_a, against=b / in_b) for in_a, in_b in pairing.pairs]
+        self._reading = Reading.of([file for item in items for file in item.files], pixel_range=self.pixel_range)
+        self._decoding = {"rules": DECODING_RULES, **self._reading.record()}
+        self._device = choose_device(self.device)
+        align_torch()
+        needed = dict.fromkeys([*names, *["lpips"] * bool(self.worst)])
+        self._modules = {name: _METRICS[name](input_range=(0, 255), precision=self.precision) for name in needed}
+        files = [self._row_file(f"{name}.npy", 1, name, self._modules[name]) for name in names]
+        paths = [in_a for in_a, _ in pairing.pairs]
+        return Work(a, self.data, paths, items, files, strict=not self.data.is_dir(), against=self.against)
+
+    def _row_file(self, file: str, width: int, metric: str, measure: Measure) -> RowFile:
+        settings = [metric, self._modules[metric].record(self._device), self._decoding]
+        compute = partial(_measured, measure, self._reading, self._device)
+        return RowFile(self.out / file, width, settings, compute, [self.out / one for one in (INDEX, RESULTS, REPORT)])
+
+    def _finish(self, filled: list[Filled], common: Record) -> ComparisonResults:
+        pairing, kept = self._pairing, filled[-1].kept
+        distances = {
+            name: np.load(self.out / f"{name}.npy")[np.isin(one.kept, kept), 0].astype(float)
+            for name, one in zip(self._names, filled, strict=True)
+        }
+        index = [
+            {"path": pairing.pairs[at][0], "against": pairing.pairs[at][1]}
+            | {name: float(column[row]) for name, column in distances.items()}
+            for row, at in enumerate(kept)
+        ]
+        worst = np.argsort(-distances[self._names[0]], kind="stable")[: self.worst].tolist()
+        if worst:
+            self._map([self._items[kept[row]] for row in worst], filled[-1])
+        write_lines(self.out / INDEX, index)
+
+        partners = dict(pairing.pairs)
+        for one in common["skipped"]:
+            one["against"] = partners[one["path"]]
+        copies = sum(len({filled[-1].contents[file].sha256 for file in self._items[at].files}) == 1 for at in kept)
+        same = [f"Pairs in which A and B are the same file, or copies of it: {copies:,}."] * bool(copies)
+        return ComparisonResults(
+            **common,
+            settings={"metrics": self._names, "decoding": self._decoding},
+            weights=[module.record(self._device) for module in self._modules.values()],
+            remarks=[*pairing.remarks, *same, *self._reading.remarks],
+            paper=None,
+            metrics={name: float(column.mean()) for name, column in distances.items()},
+            complete=not (common["skipped"] or pairing.unpaired),
+            against=str(pairing.roots[1].resolve()),
+            pairs=len(kept),
+            computed=sum(one.computed for one in filled),
+            intervals={name: mean_interval(column) for name, column in distances.items() if len(column) > 1},
+            unpaired=[dict(zip(("path", "against", "reason"), one, strict=True)) for one in pairing.unpaired],
+            worst=[index[row] for row in worst],
+        )
+
+    def _map(self, items: list[Item], filled: Filled) -> None:
+        """The maps are rows too, so a rerun computes only those of pairs that are new among the worst."""
+
+        def announce(done: int, total: int) -> None:
+            if total and not done:
+                self._note("Mapping where the worst pairs differ.")
+
+        heat_map = partial(self._modules["lpips"].heat_map, size=(_MAP_SIDE, _MAP_SIDE))
+        fill(self._row_file(MAPS, _MAP_SIDE**2, "lpips", heat_map), items, filled.contents, Ranks(), True, announce)
+
+
+def _measured(
+    measure: Measure, reading: Reading, device: torch.device, items: Sequence[Item]
+) -> Iterator[np.ndarray | UnreadableImage]:
+    """A row for each pair. Consecutive pairs of one size share a batch."""
+    budget = _PIXELS_IN_A_CPU_BATCH if device.type == "cpu" else _PIXELS_READ
+    with closed(_read_ahead(reading, items)) as pairs:
+        for shape, alike in groupby(pairs, lambda pair: None if isinstance(pair, Incomparable) else pair[0].shape):
+            if shape is None:
+                yield from cast(Iterator[Incomparable], alike)
+                continue
+            # `batches` would look at the pair after a full batch, and so hold one more.
+            while batch := list(islice(alike, max(1, budget // prod(shape[:2])))):
+                yield from _rows(measure, cast(list[Pixels], batch), device)
+
+
+def _read_ahead(reading: Reading, items: Sequence[Item]) -> Iterator[Pixels | Incomparable]:
+    """While one group of pairs is measured, the next is decoded. A large pair is a group by itself."""
+    groups = batches(((item, _area(item)) for item in items), itemgetter(1), _PIXELS_READ)
+    with workers(thread_count()) as decoders, workers(1) as reader:
+
+        def read(group: list[tuple[Item, int]]) -> list[Pixels | Incomparable]:
+            return list(decoders.map(partial(_read, reading), (item for item, _ in group)))
+
+        yield from chain.from_iterable(run_ahead(reader, read, groups, ahead=1))
+
+
+@torch.no_grad()
+def _rows(measure: Measure, batch: list[Pixels], device: torch.device) -> np.ndarray:
+    x, y = (torch.from_numpy(np.stack(side)).to(device).permute(0, 3, 1, 2) for side in zip(*batch, strict=True))
+    return measure(x, y).reshape(len(batch), -1).cpu().numpy()
+
+
+def _area(item: Item) -> int:
+    """Of the larger picture, by its header."""
+    area = 0
+    for file in item.files:
+        with suppress(UnreadableImage), opened(file) as picture:
+            area = max(area, prod(picture.size))
+    return area
+
+
+def _read(reading: Reading, item: Item) -> Pixels | Incomparable:
+    """Both pictures, as uint8 (height, width, 3)."""
+    name, pictures = " with ".join(map(str, item.files)), []
+    for side, file in zip("AB", item.files, strict=True):
+        try:
+            pictures.append(np.asarray(reading.image(file)))
+        except UnreadableImage as error:
+            return Incomparable(name, f"{side} cannot be read, since {error.reason}")
+    x, y = pictures
+    sizes = ["{1}×{0}".format(*picture.shape) for picture in pictures]
+    if x.shape != y.shape:
+        is_turned = x.shape[:2] == y.shape[1::-1]
+        fix = "one may have lost its EXIF rotation, so turn it" if is_turned else "crop or resize them to one size"
+        return Incomparable(name, f"A is {sizes[0]} and B is {sizes[1]}; {fix}")
+    if min(x.shape[:2]) < _LEAST_SIDE:
+        return Incomparable(name, f"they are {sizes[0]}, and the metrics need {_LEAST_SIDE} pixels each way")
+    return x, y
