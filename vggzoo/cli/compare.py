@@ -5,13 +5,16 @@ import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from vggzoo.cli.options import Flags, Out, with_flags
 from vggzoo.cli.terminal import counting, note, say, spreadsheet_text
 from vggzoo.errors import SettingError
+
+if TYPE_CHECKING:
+    from vggzoo.runs.results import ComparisonResults, Entry
 
 
 @with_flags("images_folder", "path_column", "label_column", "split_column", "group_column")
@@ -33,28 +36,25 @@ def compare(
     """
     if as_json and as_csv:
         raise SettingError("Give either --json or --csv.")
+    from vggzoo.data.datasets import existing
     from vggzoo.perceptual.compare import Comparison
     from vggzoo.reports.comparison import present
     from vggzoo.runs.job import default_folder
-    from vggzoo.runs.results import ComparisonResults, open_run
+    from vggzoo.runs.results import open_run
 
-    def report(results: ComparisonResults) -> None:
+    def report(results: "ComparisonResults") -> None:
+        summary = present(job.out, results) if keeps_folder else results.remarks
         if as_json or as_csv:
-            names = list(results.metrics)
-            compared = (
-                {key: getattr(one, key) for key in ("path", "against", *names)} for one in open_run(job.out).index
-            )
-            _show([*compared, *results.skipped, *results.unpaired], ["path", "against", *names, "reason"], as_json)
-        if job.worst:
-            (note if as_json or as_csv else say)(*present(job.out, results))
-            return
-        note(*results.remarks)
-        for name, value in () if as_json or as_csv else results.metrics.items():
-            say(f"{name.upper()} " * (len(results.metrics) > 1) + f"{value:.4f}")
+            _show(results, open_run(job.out).index, as_json)
+        elif not keeps_folder:
+            for name, value in results.metrics.items():
+                say(f"{name.upper()} " * (len(results.metrics) > 1) + f"{value:.4f}")
+        (say if keeps_folder and not (as_json or as_csv) else note)(*summary)
 
-    folder = out or default_folder(a, ["compare", str(b.resolve()), *flags.reading])
+    keeps_folder = existing(a).is_dir() or out
+    folder = out or default_folder(a, ["compare", str(existing(b).resolve()), *flags.reading])
     job = Comparison(a, folder, b, metric or ["lpips"], **flags.for_job())
-    if out or a.is_dir():
+    if keeps_folder:
         with counting("Comparing") as progress:
             job.run(progress, report, note)
     else:
@@ -63,8 +63,14 @@ def compare(
             job.run(report=report)
 
 
-def _show(rows: list[dict[str, Any]], columns: list[str], as_json: bool) -> None:
+def _show(results: "ComparisonResults", index: list["Entry"], as_json: bool) -> None:
     """What was left out has a row too, with its reason and no distances."""
+    columns = ["path", "against", *results.metrics, "reason"]
+    rows = [
+        *({key: getattr(entry, key) for key in columns[:-1]} for entry in index),
+        *results.skipped,
+        *results.unpaired,
+    ]
     if as_json:
         for row in rows:
             print(json.dumps({column: row.get(column) for column in columns}))
