@@ -181,7 +181,7 @@ def _read(reading: Reading, item: Item) -> Pixels | Incomparable:
         try:
             pictures.append(np.asarray(reading.image(file)))
         except UnreadableImage as error:
-            return Incomparable(name, f"{side} cannot be read, since {error.reason}")
+            return Incomparable(name, f"{side} cannot be read: {error.reason}")
     x, y = pictures
     sizes = ["{1}×{0}".format(*picture.shape) for picture in pictures]
     if x.shape != y.shape:
