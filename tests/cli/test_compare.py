@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from base64 import b64decode
+from functools import cache
 from io import BytesIO
 from itertools import count
 from re import findall
@@ -18,13 +19,19 @@ from PIL import ExifTags, Image
 from scipy import stats
 
 import vggzoo
+from tests.perceptual.references import authors_dists, authors_lpips
 from tests.pictures import lines, results
 from tests.plain import noise
 from vggzoo.data.images import Reading
 from vggzoo.perceptual import compare as job
-from vggzoo.perceptual.losses import reference
 
 SIZES = {"0": (33, 47), "1": (33, 47), "2": (40, 32), "deep/3": (33, 47)}
+METRICS = {name: cache(metric) for name, metric in job._METRICS.items()}
+
+
+@pytest.fixture(autouse=True)
+def each_metric_is_made_once(monkeypatch):
+    monkeypatch.setattr(job, "_METRICS", METRICS)
 
 
 def save(path, pixels, **options):
@@ -57,18 +64,20 @@ def compare(vggzoo_cli, a, b, out):
     return run
 
 
+def tensors(*files):
+    return [torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1)[None] / 255 for file in files]
+
+
 def by_lpips(*files):
-    x, y = (torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1)[None] / 127.5 - 1 for file in files)
-    with torch.no_grad():
-        reference().spatial = False
-        return reference()(x, y).item()
+    return authors_lpips()(*tensors(*files), normalize=True).item()
 
 
-def test_the_rows_are_the_lpips_packages_and_the_interval_is_students(compare, a, b, out):
+def test_the_rows_are_the_authors_and_the_interval_is_students(compare, a, b, out):
     printed = compare("--metric", "DISTS", "--metric", "lpips", "--precision", "fp32").out
     run, expected = vggzoo.open_run(out), [by_lpips(a / f"{name}.jpg", b / f"{name}.png") for name in SIZES]
     assert [(one.path, one.against) for one in run.index] == [(f"{name}.jpg", f"{name}.png") for name in SIZES]
     np.testing.assert_allclose(run.rows[:, 1], expected, atol=1e-5)
+    assert run.index[2].dists == pytest.approx(authors_dists()(*tensors(a / "2.jpg", b / "2.png")).item(), abs=1e-5)
     low, high = stats.ttest_1samp(expected, 0).confidence_interval()
     assert run.results.intervals["lpips"] == pytest.approx([max(low, 0), high], abs=1e-4)
     assert list(run.results.metrics.values()) == pytest.approx(run.rows.mean(axis=0))
@@ -193,12 +202,13 @@ def test_another_a_or_b_does_not_replace_the_results_but_a_move_resumes(compare,
 
 def test_two_ranks_equal_one_with_out_inside_a(compare, a, b, out):
     shutil.copy(b / "2.png", b / "1.png")
-    alone = compare("--json").out.splitlines()
+    flags = "--json", "--precision", "fp32"  # int16's rounding varies with the number of threads
+    alone = compare(*flags).out.splitlines()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "vggzoo", "compare", a, b, "--json", "--out", a / "scores"]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "vggzoo", "compare", a, b, *flags, "--out", a / "scores"]
     ranks = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout.splitlines()
     assert list(map(json.loads, ranks)) == [pytest.approx(json.loads(line), abs=1e-5) for line in alone]
-    assert compare("--json").out.splitlines() == alone
+    assert compare(*flags).out.splitlines() == alone
 
 
 @pytest.mark.parametrize(

@@ -23,13 +23,12 @@ from vggzoo.errors import DataError, SettingError
 from vggzoo.files import write_lines
 from vggzoo.metrics import mean_interval
 from vggzoo.parallel import align_torch, batches, closed, run_ahead, thread_count, workers
-from vggzoo.perceptual.losses import DISTS, LPIPS
+from vggzoo.perceptual.losses import DISTS, LEAST_SIDE, LPIPS
 from vggzoo.runs.job import Job, Work
 from vggzoo.runs.results import INDEX, MAPS, REPORT, RESULTS, ComparisonResults, Record
 from vggzoo.runs.rows import Filled, Item, RowFile, fill
 
 _METRICS = {"lpips": LPIPS, "dists": DISTS}
-_LEAST_SIDE = 32
 _MAP_SIDE = 256  # whatever the picture's shape
 _PIXELS_READ = 2**23  # of one side, at a time. As many again are read ahead.
 _PIXELS_IN_A_CPU_BATCH = 8 * 256**2
@@ -76,12 +75,13 @@ class Comparison(Job[ComparisonResults]):
         align_torch()
         needed = dict.fromkeys([*names, *["lpips"] * bool(self.worst)])
         self._modules = {name: _METRICS[name](input_range=(0, 255), precision=self.precision) for name in needed}
+        self._records = {name: {"metric": name} | one.record(self._device) for name, one in self._modules.items()}
         files = [self._row_file(f"{name}.npy", 1, name, self._modules[name]) for name in names]
         paths = [in_a for in_a, _ in pairing.pairs]
         return Work(a, self.data, paths, items, files, strict=not self.data.is_dir(), against=self.against)
 
     def _row_file(self, file: str, width: int, metric: str, measure: Measure) -> RowFile:
-        settings = [metric, self._modules[metric].record(self._device), self._decoding]
+        settings = [self._records[metric], self._decoding]
         compute = partial(_measured, measure, self._reading, self._device)
         return RowFile(self.out / file, width, settings, compute, [self.out / one for one in (INDEX, RESULTS, REPORT)])
 
@@ -109,7 +109,7 @@ class Comparison(Job[ComparisonResults]):
         return ComparisonResults(
             **common,
             settings={"metrics": self._names, "decoding": self._decoding},
-            weights=[module.record(self._device) for module in self._modules.values()],
+            weights=list(self._records.values()),
             remarks=[*pairing.remarks, *same, *self._reading.remarks],
             paper=None,
             metrics={name: float(column.mean()) for name, column in distances.items()},
@@ -129,7 +129,7 @@ class Comparison(Job[ComparisonResults]):
             if total and not done:
                 self._note("Mapping where the worst pairs differ.")
 
-        heat_map = partial(self._modules["lpips"].heat_map, size=(_MAP_SIDE, _MAP_SIDE))
+        heat_map = partial(cast(LPIPS, self._modules["lpips"]).heat_map, size=(_MAP_SIDE, _MAP_SIDE))
         fill(self._row_file(MAPS, _MAP_SIDE**2, "lpips", heat_map), items, filled.contents, Ranks(), True, announce)
 
 
@@ -188,6 +188,6 @@ def _read(reading: Reading, item: Item) -> Pixels | Incomparable:
         is_turned = x.shape[:2] == y.shape[1::-1]
         fix = "one may have lost its EXIF rotation, so turn it" if is_turned else "crop or resize them to one size"
         return Incomparable(name, f"A is {sizes[0]} and B is {sizes[1]}; {fix}")
-    if min(x.shape[:2]) < _LEAST_SIDE:
-        return Incomparable(name, f"they are {sizes[0]}, and the metrics need {_LEAST_SIDE} pixels each way")
+    if min(x.shape[:2]) < LEAST_SIDE:
+        return Incomparable(name, f"they are {sizes[0]}, and the metrics need {LEAST_SIDE} pixels each way")
     return x, y
