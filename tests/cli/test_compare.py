@@ -85,10 +85,17 @@ def test_the_rows_are_the_authors_and_the_interval_is_students(compare, a, b, ou
     assert [pair["dists"] for pair in run.results.worst] == sorted(run.rows[:, 0], reverse=True)
 
 
+def test_pairs_too_large_to_read_ahead_keep_their_place_among_the_others(compare, a, b, out, monkeypatch):
+    monkeypatch.setattr(job, "_PIXELS_READ", 40 * 32)
+    compare()
+    expected = [by_lpips(a / f"{name}.jpg", b / f"{name}.png") for name in SIZES]
+    np.testing.assert_allclose(vggzoo.open_run(out).rows[:, 0], expected, atol=2e-4)
+
+
 def test_two_pictures_print_their_value_and_leave_no_folder(vggzoo_cli, a, b, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcome = vggzoo_cli("compare", a / "0.jpg", b / "1.png")
-    assert float(outcome.out) == pytest.approx(by_lpips(a / "0.jpg", b / "1.png"), abs=1e-3)
+    assert float(outcome.out) == pytest.approx(by_lpips(a / "0.jpg", b / "1.png"), abs=3e-4)
     assert not outcome.err and sorted(tmp_path.iterdir()) == [b, a]
     outcome = vggzoo_cli("compare", a / "0.jpg", b / "2.png")
     assert (outcome.status, outcome.out) == (2, "") and "A is 47×33 and B is 32×40" in outcome.err

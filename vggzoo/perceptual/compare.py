@@ -30,7 +30,7 @@ from vggzoo.runs.rows import Filled, Item, RowFile, fill
 
 _METRICS = {"lpips": LPIPS, "dists": DISTS}
 _MAP_SIDE = 256  # whatever the picture's shape
-_PIXELS_READ = 2**23  # of one side, at a time. As many again are read ahead.
+_PIXELS_READ = 2**23  # of one side in a group, which holds a 4K frame
 _PIXELS_IN_A_CPU_BATCH = 8 * 256**2
 
 Measure = Callable[[Tensor, Tensor], Tensor]
@@ -76,9 +76,12 @@ class Comparison(Job[ComparisonResults]):
         needed = dict.fromkeys([*names, *["lpips"] * bool(self.worst)])
         self._modules = {name: _METRICS[name](input_range=(0, 255), precision=self.precision) for name in needed}
         self._records = {name: {"metric": name} | one.record(self._device) for name, one in self._modules.items()}
-        files = [self._row_file(f"{name}.npy", 1, name, self._modules[name]) for name in names]
+        files = [self._row_file(f"{name}.npy", 1, name, partial(self._distances, name)) for name in names]
         paths = [in_a for in_a, _ in pairing.pairs]
         return Work(a, self.data, paths, items, files, strict=not self.data.is_dir(), against=self.against)
+
+    def _distances(self, metric: str, x: Tensor, y: Tensor) -> Tensor:
+        return self._modules[metric](x, y)
 
     def _row_file(self, file: str, width: int, metric: str, measure: Measure) -> RowFile:
         settings = [self._records[metric], self._decoding]
@@ -129,6 +132,7 @@ class Comparison(Job[ComparisonResults]):
             if total and not done:
                 self._note("Mapping where the worst pairs differ.")
 
+        self._modules.pop("dists", None)  # for its memory, which is why no `RowFile` holds the module itself
         heat_map = partial(cast(LPIPS, self._modules["lpips"]).heat_map, size=(_MAP_SIDE, _MAP_SIDE))
         fill(self._row_file(MAPS, _MAP_SIDE**2, "lpips", heat_map), items, filled.contents, Ranks(), True, announce)
 
@@ -143,25 +147,29 @@ def _measured(
             if shape is None:
                 yield from cast(Iterator[Incomparable], alike)
                 continue
-            # `batches` would look at the pair after a full batch, and so hold one more.
+            # Not `batches`, which would hold the pair after a full batch too.
             while batch := list(islice(alike, max(1, budget // prod(shape[:2])))):
                 yield from _rows(measure, cast(list[Pixels], batch), device)
 
 
 def _read_ahead(reading: Reading, items: Sequence[Item]) -> Iterator[Pixels | Incomparable]:
-    """While one group of pairs is measured, the next is decoded. A large pair is a group by itself."""
-    groups = batches(((item, _area(item)) for item in items), itemgetter(1), _PIXELS_READ)
+    """While one group of pairs is measured, the next is decoded. A huge pair waits for its turn, to save memory."""
     with workers(thread_count()) as decoders, workers(1) as reader:
 
         def read(group: list[tuple[Item, int]]) -> list[Pixels | Incomparable]:
             return list(decoders.map(partial(_read, reading), (item for item, _ in group)))
 
-        yield from chain.from_iterable(run_ahead(reader, read, groups, ahead=1))
+        for is_huge, sized in groupby(((item, _area(item)) for item in items), lambda one: one[1] > _PIXELS_READ):
+            if is_huge:
+                yield from (_read(reading, item) for item, _ in sized)
+            else:
+                yield from chain.from_iterable(run_ahead(reader, read, batches(sized, itemgetter(1), _PIXELS_READ), 1))
 
 
 @torch.no_grad()
 def _rows(measure: Measure, batch: list[Pixels], device: torch.device) -> np.ndarray:
-    x, y = (torch.from_numpy(np.stack(side)).to(device).permute(0, 3, 1, 2) for side in zip(*batch, strict=True))
+    sides = (np.stack(side) if len(side) > 1 else side[0][None] for side in zip(*batch, strict=True))
+    x, y = (torch.from_numpy(side).to(device).permute(0, 3, 1, 2) for side in sides)
     return measure(x, y).reshape(len(batch), -1).cpu().numpy()
 
 
@@ -179,7 +187,7 @@ def _read(reading: Reading, item: Item) -> Pixels | Incomparable:
     name, pictures = " with ".join(map(str, item.files)), []
     for side, file in zip("AB", item.files, strict=True):
         try:
-            pictures.append(np.asarray(reading.image(file)))
+            pictures.append(np.array(reading.image(file)))
         except UnreadableImage as error:
             return Incomparable(name, f"{side} cannot be read: {error.reason}")
     x, y = pictures
