@@ -13,7 +13,7 @@ from torch import Tensor
 from vggzoo.engine.autograd import engine_maps
 from vggzoo.engine.cpu import distances
 from vggzoo.engine.cpu.isa import NumberFormat
-from vggzoo.engine.cpu.ops import Allocator
+from vggzoo.engine.cpu.ops import Allocator, allocate
 from vggzoo.engine.cpu.simd import constant
 from vggzoo.engine.cpu.stream import ALL, Backward, Stream, Where
 from vggzoo.engine.cpu.trunk import BOOST, CpuTrunk, groups_of, side_by_side
@@ -53,9 +53,14 @@ class OnCpu:
         if any(pair.wanted):
             self.trunk.prepare_backward()
         pixels = pair.x.shape[2] * pair.x.shape[3] * len(pair.pictures)
+
+        def with_means(group: slice, team: Team, take: Allocator) -> R:
+            """Lent memory would stay with the first window, and each later one would take as much again."""
+            return work(group, partial(self._read, team, allocate if pair.x.shape[3] > self.window[1] else take))
+
         with one_blas_thread() if any(isinstance(tap.term, Gram) for tap in self.taps) else nullcontext():
             groups = groups_of(len(pair.x), pixels)
-            return self.trunk.in_groups(lambda group, *means: work(group, partial(self._read, *means)), groups, pixels)
+            return self.trunk.in_groups(with_means, groups, pixels)
 
     def _read(
         self, team: Team, take: Allocator, pair: Pair, regions: Sequence[Region]
