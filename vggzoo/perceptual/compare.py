@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, groupby, islice
 from math import prod
 from operator import itemgetter
@@ -74,14 +74,15 @@ class Comparison(Job[ComparisonResults]):
         self._device = choose_device(self.device)
         align_torch()
         needed = dict.fromkeys([*names, *["lpips"] * bool(self.worst)])
-        self._modules = {name: _METRICS[name](input_range=(0, 255), precision=self.precision) for name in needed}
-        self._records = {name: {"metric": name} | one.record(self._device) for name, one in self._modules.items()}
+        # One metric is held at a time, since each keeps its packed weights and its working memory.
+        self._module = lru_cache(1)(lambda name: _METRICS[name](input_range=(0, 255), precision=self.precision))
+        self._records = {name: {"metric": name} | self._module(name).record(self._device) for name in needed}
         files = [self._row_file(f"{name}.npy", 1, name, partial(self._distances, name)) for name in names]
         paths = [in_a for in_a, _ in pairing.pairs]
         return Work(a, self.data, paths, items, files, strict=not self.data.is_dir(), against=self.against)
 
     def _distances(self, metric: str, x: Tensor, y: Tensor) -> Tensor:
-        return self._modules[metric](x, y)
+        return self._module(metric)(x, y)
 
     def _row_file(self, file: str, width: int, metric: str, measure: Measure) -> RowFile:
         settings = [self._records[metric], self._decoding]
@@ -132,8 +133,9 @@ class Comparison(Job[ComparisonResults]):
             if total and not done:
                 self._note("Mapping where the worst pairs differ.")
 
-        self._modules.pop("dists", None)  # for its memory, which is why no `RowFile` holds the module itself
-        heat_map = partial(cast(LPIPS, self._modules["lpips"]).heat_map, size=(_MAP_SIDE, _MAP_SIDE))
+        def heat_map(x: Tensor, y: Tensor) -> Tensor:
+            return cast(LPIPS, self._module("lpips")).heat_map(x, y, (_MAP_SIDE, _MAP_SIDE))
+
         fill(self._row_file(MAPS, _MAP_SIDE**2, "lpips", heat_map), items, filled.contents, Ranks(), True, announce)
 
 
