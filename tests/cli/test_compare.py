@@ -209,13 +209,12 @@ def test_another_a_or_b_does_not_replace_the_results_but_a_move_resumes(compare,
 
 def test_two_ranks_equal_one_with_out_inside_a(compare, a, b, out):
     shutil.copy(b / "2.png", b / "1.png")
-    flags = "--json", "--precision", "fp32"  # int16's rounding varies with the number of threads
-    alone = compare(*flags).out.splitlines()
+    alone = compare("--json").out.splitlines()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "vggzoo", "compare", a, b, *flags, "--out", a / "scores"]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "vggzoo", "compare", a, b, "--json", "--out", a / "scores"]
     ranks = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout.splitlines()
-    assert list(map(json.loads, ranks)) == [pytest.approx(json.loads(line), abs=1e-5) for line in alone]
-    assert compare(*flags).out.splitlines() == alone
+    assert list(map(json.loads, ranks)) == [pytest.approx(json.loads(line), abs=1e-7) for line in alone]
+    assert compare("--json").out.splitlines() == alone
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ class Engine:
     """The pixels from one position of the output to the next, which is also the least side that it takes."""
     ceil_pooling: bool
     sha256: str
-    """Of the bytes of the model's tensors, in the order of its state dict."""
+    """Of the bytes of the model's tensors, in the order of its state dict. Only the convolutions', if it ends there."""
     short_side: int
     config: dict[str, Any]
     """timm's `pretrained_cfg`, and under "reading" how its training pictures were read."""

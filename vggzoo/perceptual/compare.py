@@ -74,7 +74,7 @@ class Comparison(Job[ComparisonResults]):
         self._device = choose_device(self.device)
         align_torch()
         needed = dict.fromkeys([*names, *["lpips"] * bool(self.worst)])
-        # One metric is held at a time, since each keeps its packed weights and its working memory.
+        # One metric is held at a time, since each keeps its packed weights.
         self._module = lru_cache(1)(lambda name: _METRICS[name](input_range=(0, 255), precision=self.precision))
         self._records = {name: {"metric": name} | self._module(name).record(self._device) for name in needed}
         files = [self._row_file(f"{name}.npy", 1, name, partial(self._distances, name)) for name in names]

@@ -130,10 +130,13 @@ class Measure:
             if not (any(pair.wanted) or pair.features):
                 parts = [totals_of(sums) for _, sums in self._by_window(read, pair[group], backend.window)]
                 return [self._distance(terms, pair.x.shape, [reduce(add, each) for each in zip(*parts, strict=True)])]
-            sums, backward = read(pair[group], [(slice(0, height), slice(0, width)) for height, width in sizes])
-            each = zip(terms, totals := totals_of(sums), sizes, strict=True)
-            slopes = [term.slopes(total, math.prod(size)) for term, total, size in each]
-            return [self._distance(terms, pair.x.shape, totals), *(backward(slopes) if any(pair.wanted) else ())]
+            with read(pair[group], [(slice(0, height), slice(0, width)) for height, width in sizes]) as (
+                sums,
+                backward,
+            ):
+                each = zip(terms, totals := totals_of(sums), sizes, strict=True)
+                slopes = [term.slopes(total, math.prod(size)) for term, total, size in each]
+                return [self._distance(terms, pair.x.shape, totals), *(backward(slopes) if any(pair.wanted) else ())]
 
         with torch.autocast(pair.x.device.type, enabled=False):
             return [torch.cat(each) for each in zip(*backend.in_groups(of_group, pair), strict=True)]
@@ -155,7 +158,9 @@ class Measure:
         for (rows, *down), (columns, *across) in product(*map(self._cuts, pair.x.shape[2:], most)):
             places, regions = (list(zip(*both, strict=True)) for both in zip(down, across, strict=True))
             x, y = (one[..., rows, columns] for one in pair.pictures)
-            yield places, read(Pair(x, y), regions)[0]
+            with read(Pair(x, y), regions) as (sums, backward):
+                del backward  # which holds the window's maps
+            yield places, sums
 
     def _cuts(self, length: int, most: int) -> Iterator[tuple[slice, list[slice], list[slice]]]:
         """Along one axis: the pixels to read, and the positions that count in each whole map and in the window's."""

@@ -1,8 +1,8 @@
 """The terms' sums on the CPU's kernels, from each band of both pictures' maps while it is in the cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -13,10 +13,9 @@ from torch import Tensor
 from vggzoo.engine.autograd import engine_maps
 from vggzoo.engine.cpu import distances
 from vggzoo.engine.cpu.isa import NumberFormat
-from vggzoo.engine.cpu.ops import Allocator
 from vggzoo.engine.cpu.simd import BF16, constant
 from vggzoo.engine.cpu.stream import ALL, Backward, Stream, Where
-from vggzoo.engine.cpu.trunk import BOOST, CpuTrunk, groups_of, side_by_side
+from vggzoo.engine.cpu.trunk import BOOST, CpuTrunk, groups_of, in_groups, side_by_side
 from vggzoo.engine.plan import Plan
 from vggzoo.parallel import Team, one_blas_thread
 from vggzoo.perceptual.terms import (
@@ -54,20 +53,16 @@ class OnCpu:
         pixels = pair.x.shape[2] * pair.x.shape[3] * len(pair.pictures)
         with one_blas_thread() if any(isinstance(tap.term, Gram) for tap in self.taps) else nullcontext():
             groups = groups_of(len(pair.x), pixels)
-            return self.trunk.in_groups(lambda group, *means: work(group, partial(self._read, *means)), groups, pixels)
+            return in_groups(lambda group, team: work(group, partial(self._read, team)), groups, pixels)
 
-    def _read(
-        self, team: Team, take: Allocator, pair: Pair, regions: Sequence[Region]
-    ) -> tuple[list[Tensor], BackwardPass]:
+    @contextmanager
+    def _read(self, team: Team, pair: Pair, regions: Sequence[Region]) -> Iterator[tuple[list[Tensor], BackwardPass]]:
         count, (of_x, of_y) = len(pair.x), pair.wanted
-        stream = Stream(count * len(pair.pictures), team, take, take, slice(0 if of_x else count, count + count * of_y))
         features: Sequence[Tensor | None] = pair.features or [None] * len(self.taps)
         readers = [
             _READERS[type(tap.term)](tap, self.trunk.units[tap.step], pair, fixed, region, self.precision != "fp32")
             for tap, fixed, region in zip(self.taps, features, regions, strict=True)
         ]
-        layers = [(tap.step, reader) for tap, reader in zip(self.taps, readers, strict=True)]
-        tape = self.trunk.forward(stream, [one.numpy() for one in pair.pictures], layers)
 
         def backward(slopes: Sequence[Sequence[Tensor]]) -> list[Tensor]:
             for reader, both in zip(readers, slopes, strict=True):
@@ -76,7 +71,12 @@ class OnCpu:
             tape.backward(gradients, team, take)
             return list(torch.from_numpy(gradients).split(count))
 
-        return [torch.from_numpy(reader.sums()) for reader in readers], backward
+        with self.trunk.scratch.lend() as take:
+            wanted = slice(0 if of_x else count, count + count * of_y)
+            stream = Stream(count * len(pair.pictures), team, take, take, wanted)
+            layers = [(tap.step, reader) for tap, reader in zip(self.taps, readers, strict=True)]
+            tape = self.trunk.forward(stream, [one.numpy() for one in pair.pictures], layers)
+            yield [torch.from_numpy(reader.sums()) for reader in readers], backward
 
 
 class _Reader(ABC):

@@ -1,7 +1,7 @@
 """The terms' sums through torch, on whole maps: for GPUs, and for bf16 on a CPU that has no int16 or has AMX."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -36,7 +36,8 @@ class OnTorch:
             count = -(-pair.x[:, 0].numel() // _GROUP_PIXELS)
             return [work(group, self._read) for group in shares(len(pair.x), count)]
 
-    def _read(self, pair: Pair, regions: Sequence[Region]) -> tuple[list[Tensor], BackwardPass]:
+    @contextmanager
+    def _read(self, pair: Pair, regions: Sequence[Region]) -> Iterator[tuple[list[Tensor], BackwardPass]]:
         passes = [self.trunk.forward(one, self._steps, pair.wanted[side]) for side, one in enumerate(pair.pictures)]
         sides = [
             [maps[tap.step][..., *region] for maps, _ in passes] + pair.features[at : at + 1]
@@ -54,7 +55,7 @@ class OnTorch:
 
             return [self.trunk.backward(passes[at][1], partial(add_taps, at)) for at in (0, 1) if pair.wanted[at]]
 
-        return [_sums(tap.term, pair.y is None, *both) for tap, both in zip(self.taps, sides, strict=True)], backward
+        yield [_sums(tap.term, pair.y is None, *both) for tap, both in zip(self.taps, sides, strict=True)], backward
 
 
 @fused_on_gpu

@@ -7,6 +7,7 @@ backends run inside one of torch's operators, where autograd does not.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -219,5 +220,5 @@ class Pair:
 Region = tuple[slice, slice]
 BackwardPass = Callable[[Sequence[Sequence[Tensor]]], list[Tensor]]
 """From each term's slopes to the gradient of each side that is wanted."""
-Read = Callable[[Pair, Sequence[Region]], tuple[list[Tensor], BackwardPass]]
-"""A backend's forward pass. It gives each term's sums over that region of its maps."""
+Read = Callable[[Pair, Sequence[Region]], AbstractContextManager[tuple[list[Tensor], BackwardPass]]]
+"""A backend's forward pass. It gives each term's sums over that region of its maps, and holds its memory."""

@@ -19,7 +19,7 @@ from vggzoo.engine.cpu.transforms import filter_transform
 from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.plan import Convolution, L2Pooling, Plan, Pooling, Step, Stretch, stride
 from vggzoo.models.vgg import LocalResponseNorm
-from vggzoo.parallel import Team
+from vggzoo.parallel import Team, one_blas_thread
 
 _SCALE_FREE = Stretch | Pooling | nn.ReLU | nn.LeakyReLU | nn.Identity | nn.Dropout | nn.Dropout2d
 """Steps whose output channels grow as their input channels do."""
@@ -126,6 +126,7 @@ def _panels(layer: Convolution, width: int, gains: Gains) -> Iterator[np.ndarray
         yield weights.numpy() * (after[:, None] / gains[0])[..., None, None].numpy()
 
 
+@one_blas_thread()  # with more, the rounding would depend on how many
 def winograd_for(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains) -> Winograd:
     outputs, inputs = layer.weight.shape[:2]
     filters = allocate(filters_shape(outputs, span**2, inputs, numbers), numbers.dtype)

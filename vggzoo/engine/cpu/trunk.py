@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import nn
@@ -31,6 +32,7 @@ BOOST = np.float32(2**24)
 _GROUP_PIXELS = 2**19  # maps that go together share each reading of the weights
 _HUGE_PIXELS = 2**20  # with more, a group's memory is too much for each thread to have one
 _MOST_KEPT = 2**30
+_SCRATCH = WeakValueDictionary[str, Scratch]()  # one for all trunks, which goes with the last
 _LARGE_TILE_BLOCKS = 1, 2, 3  # in the fourth they gain little, and take 85 MB more in fp32
 _NOISE = {"fp32": 1e-5, "int16": 7e-4}
 """More than the share of a pixel's norm by which rounding changes it."""
@@ -47,7 +49,7 @@ class CpuTrunk:
     """The steps of a plan, packed. A tap is a `Layer` that reads the output of a step, or with −1 the net's input."""
 
     def __init__(self, plan: Plan, numbers: NumberFormat, forward_in_fp32: bool = False) -> None:
-        self.plan, self._scratch = plan, Scratch(_MOST_KEPT)
+        self.plan, self.scratch = plan, _SCRATCH.setdefault("", Scratch(_MOST_KEPT))
         self.units: dict[int, np.ndarray] = {-1: (np.arange(LANES) < len(plan.gain)).astype(np.float32)}
         """By step, what its channels must be multiplied by to give the net's. Those that fill up a panel have 0."""
         self._layers: list[list[Layer]] = []
@@ -71,16 +73,6 @@ class CpuTrunk:
         """Pack the transposed filters now, and not in each thread that is the first to need them."""
         for convolving in self._convolutions:
             convolving.transposed  # noqa: B018
-
-    def in_groups(self, work: Callable[[slice, Team, Allocator], R], groups: Sequence[slice], pixels: int) -> list[R]:
-        """`work` for each group of items with so many pixels, on threads, with memory that is lent while it lasts."""
-
-        def with_memory(group: slice, team: Team) -> R:
-            with self._scratch.lend() as take:
-                return work(group, team, take)
-
-        with workers(threads := thread_count()) as pool:
-            return list(Team(pool, threads).share_out(with_memory, groups, lambda _: pixels > _HUGE_PIXELS))
 
     def forward(self, stream: Stream, pictures: Sequence[np.ndarray], taps: Iterable[tuple[int, Layer]]) -> "Tape":
         """`pictures` are batches, (n, channels, height, width), whose maps are to lie side by side."""
@@ -120,16 +112,21 @@ class CpuTrunk:
 
             return add
 
-        def forward(group: slice, team: Team, take: Allocator) -> None:
-            stream = Stream(len(x[group]), team, take, allocate, ALL if with_backward else slice(0))
+        def forward(group: slice, team: Team) -> None:
             taps = [(index, partial(tap, at, group)) for at, index in enumerate(self.plan.outputs)]
-            tapes[group.start] = self.forward(stream, [x[group]], taps)
+            with self.scratch.lend() as take:
+                stream = Stream(len(x[group]), team, take, allocate, ALL if with_backward else slice(0))
+                tapes[group.start] = self.forward(stream, [x[group]], taps)
 
         def backward(gradients: Sequence[np.ndarray | None], of_x: np.ndarray) -> None:
-            given[:] = gradients
-            self.in_groups(lambda group, *means: tapes[group.start].backward(of_x[group], *means), groups, pixels)
+            def of_group(group: slice, team: Team) -> None:
+                with self.scratch.lend() as take:
+                    tapes[group.start].backward(of_x[group], team, take)
 
-        self.in_groups(forward, groups, pixels)
+            given[:] = gradients
+            in_groups(of_group, groups, pixels)
+
+        in_groups(forward, groups, pixels)
         return backward
 
 
@@ -156,6 +153,11 @@ def groups_of(count: int, pixels: int) -> list[slice]:
     """Of items with so many pixels each. If there are enough, every thread gets as many groups."""
     threads = thread_count()
     return shares(count, threads * math.ceil(count / threads / max(1, _GROUP_PIXELS // pixels)))
+
+
+def in_groups(work: Callable[[slice, Team], R], groups: Sequence[slice], pixels: int) -> list[R]:
+    with workers(threads := thread_count()) as pool:
+        return list(Team(pool, threads).share_out(work, groups, lambda _: pixels > _HUGE_PIXELS))
 
 
 def side_by_side(batch: np.ndarray) -> np.ndarray:
