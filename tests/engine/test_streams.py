@@ -14,6 +14,7 @@ from tests.plain import cosine
 from vggzoo.engine.autograd import engine_maps
 from vggzoo.engine.cpu import stream, trunk
 from vggzoo.engine.cpu.isa import this_processor
+from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.plan import Convolution, L2Pooling, Plan
 from vggzoo.perceptual.measure import Measure
 from vggzoo.perceptual.on_torch import OnTorch
@@ -83,7 +84,7 @@ def split_finely(monkeypatch):
     """Bands of one tile, shared between any number of threads."""
     monkeypatch.setattr(stream, "_BAND_BYTES", 1)
     monkeypatch.setattr(stream, "TILES_WORTH_A_THREAD", 3)
-    monkeypatch.setattr(trunk.Winograd, "chunk", lambda self, _: self.group)
+    monkeypatch.setattr(Winograd, "chunk", lambda self, _: self.group)
     return lambda threads: monkeypatch.setattr(trunk, "thread_count", lambda: threads)
 
 

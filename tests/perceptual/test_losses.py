@@ -61,6 +61,13 @@ def test_it_is_the_loss_written_out(net, distance, criterion):
     assert_near(with_gradients(loss_of(model, distance=distance, precision="auto"), X, Y)[:1], expected[:1], 1e-3)
 
 
+def test_l1_gives_no_gradient_where_the_pictures_are_equal():
+    model, filled_in = seeded("vgg_narrow_d"), Y.clone()
+    filled_in[..., 15:30, 20:40] = X[..., 15:30, 20:40]
+    expected = with_gradients(lambda x, y: written_out(model, x, y, {"conv2_2": 1}, {}), filled_in, Y)
+    assert_near(with_gradients(loss_of(model, {"conv2_2": 1}, {}), filled_in, Y), expected)
+
+
 def test_it_takes_fc_layers():
     model, content = seeded("vgg_narrow_a"), {"relu1_1": 1, "fc7": 2}
     expected = with_gradients(lambda x, y: written_out(model, x, y, content, {}), X, Y)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from vggzoo.engine.cpu.ops import allocate
 from vggzoo.engine.cpu.trunk import CpuTrunk
 from vggzoo.engine.plan import channels_after, lengths_after
 from vggzoo.errors import VggzooError
@@ -44,11 +46,13 @@ def plain_gradients(
 
 def engine_maps(trunk: CpuTrunk, x: Tensor, channels_last: bool, with_backward: bool) -> tuple[list[Tensor], Any]:
     """The plan's outputs for a batch, and the backward pass that `CpuTrunk.maps` gives."""
-    steps, layout = trunk.plan.steps, torch.channels_last if channels_last else torch.contiguous_format
+    steps, outputs = trunk.plan.steps, []
     heights, widths = (lengths_after(steps, side) for side in x.shape[2:])
-    shapes = [(len(x), channels_after(steps[: at + 1]), heights[at], widths[at]) for at in trunk.plan.outputs]
-    outputs = [torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=layout) for shape in shapes]
-    return outputs, trunk.maps(x.detach().numpy(), [one.numpy() for one in outputs], with_backward)
+    for at in trunk.plan.outputs:  # NumPy asks for huge pages, which are three times as quick to fill as torch's
+        channels, size = channels_after(steps[: at + 1]), (heights[at], widths[at])
+        one = allocate((len(x), *size, channels) if channels_last else (len(x), channels, *size), np.float32)
+        outputs.append(one.transpose(0, 3, 1, 2) if channels_last else one)
+    return list(map(torch.from_numpy, outputs)), trunk.maps(x.detach().numpy(), outputs, with_backward)
 
 
 class Tapped(torch.autograd.Function):

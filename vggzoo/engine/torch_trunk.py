@@ -119,9 +119,8 @@ def _max_pool(x: Tensor, ceil: bool, back: list[Callable[[Tensor], Tensor]]) -> 
     down, across = (side % 2 if ceil else -(side % 2) for side in x.shape[2:])
 
     def padded(maps: Tensor, sign: int, value: float) -> Tensor:
-        return (
-            nn.functional.pad(maps, (0, 0, 0, sign * across, 0, sign * down), value=value) if down or across else maps
-        )
+        sides = 0, 0, 0, sign * across, 0, sign * down
+        return nn.functional.pad(maps, sides, value=value) if any(sides) else maps
 
     best, winners = _pool_with_winners(padded(x.permute(0, 2, 3, 1), 1, -torch.inf))
     back.append(lambda gradient: padded(_unpool(gradient.permute(0, 2, 3, 1), winners), -1, 0).permute(0, 3, 1, 2))

@@ -130,10 +130,8 @@ class Measure:
             if not (any(pair.wanted) or pair.features):
                 parts = [totals_of(sums) for _, sums in self._by_window(read, pair[group], backend.window)]
                 return [self._distance(terms, pair.x.shape, [reduce(add, each) for each in zip(*parts, strict=True)])]
-            with read(pair[group], [(slice(0, height), slice(0, width)) for height, width in sizes]) as (
-                sums,
-                backward,
-            ):
+            whole = [(slice(0, height), slice(0, width)) for height, width in sizes]
+            with read(pair[group], whole) as (sums, backward):
                 each = zip(terms, totals := totals_of(sums), sizes, strict=True)
                 slopes = [term.slopes(total, math.prod(size)) for term, total, size in each]
                 return [self._distance(terms, pair.x.shape, totals), *(backward(slopes) if any(pair.wanted) else ())]

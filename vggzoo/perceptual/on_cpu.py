@@ -60,7 +60,7 @@ class OnCpu:
         count, (of_x, of_y) = len(pair.x), pair.wanted
         features: Sequence[Tensor | None] = pair.features or [None] * len(self.taps)
         readers = [
-            _READERS[type(tap.term)](tap, self.trunk.units[tap.step], pair, fixed, region, self.precision != "fp32")
+            _READERS[type(tap.term)](tap, self.trunk, pair, fixed, region)
             for tap, fixed, region in zip(self.taps, features, regions, strict=True)
         ]
 
@@ -85,11 +85,9 @@ class _Reader(ABC):
     slopes: list[np.ndarray]
     """The term's, which are known before the backward pass."""
 
-    def __init__(
-        self, tap: Tap, units: np.ndarray, pair: Pair, features: Tensor | None, region: Region, may_round: bool
-    ) -> None:
-        self.may_round = may_round
-        self.term, self.units, self.channels, self.region = tap.term, units, tap.channels, region
+    def __init__(self, tap: Tap, trunk: CpuTrunk, pair: Pair, features: Tensor | None, region: Region) -> None:
+        self.trunk = trunk
+        self.term, self.units, self.channels, self.region = tap.term, trunk.units[tap.step], tap.channels, region
         self.count, self.features = len(pair.x), features if features is None else features.numpy()
         # Each side that has a gradient, and which maps of the backward pass are its own.
         sides = [side for side in (0, 1) if pair.wanted[side]]
@@ -150,13 +148,14 @@ class _LocalReader(_Reader):
 
     def _start(self, stream: Stream) -> None:
         self.values = np.empty((stream.last.height, self.count, stream.last.width), np.float32)
-        self.gradients = stream.kept(len(self.units), dtype=BF16 if self.may_round else np.float32)
+        self.gradients = stream.kept(len(self.units), dtype=BF16 if self.trunk.numbers.rounds else np.float32)
         if isinstance(self.term, UnitDifference):
             self.kernel = distances.unit_differences
             self.settings = self._padded(self.term.by_channel.numpy()), np.full(1, self.term.EPSILON, np.float32)
         else:
             assert isinstance(self.term, Difference)
-            self.kernel, self.settings = distances.differences, (constant(self.term.power),)
+            self.kernel = distances.differences
+            self.settings = constant(self.term.power), np.full(1, self.trunk.noise, np.float32)
 
     def _visit(self, values: np.ndarray, where: Where) -> None:
         sides, kept = self._sides(values, where), self.gradients[where]

@@ -47,22 +47,30 @@ def unit_differences(
 
 @for_python
 @vectorised
-def differences(x: Array, x_units: Array, y: Array, y_units: Array, values: Array, gradient: Array, power: int) -> None:
-    """The sum over channels of the absolute or the squared difference."""
+def differences(
+    x: Array, x_units: Array, y: Array, y_units: Array, values: Array, gradient: Array, power: int, noise: Array
+) -> None:
+    """The sum over channels of the absolute or the squared difference.
+
+    Pixels that differ by less than the `noise` of rounding, as a share of their norm, are equal. The sign of such a
+    difference would be a full-sized gradient in a random direction.
+    """
     for pixel in x.pixels():
 
-        def with_slope(channel: Integer) -> tuple[Vector, Vector]:
+        def with_slope(channel: Integer) -> tuple[Vector, Vector, Vector]:
             own, other = _load(x, x_units, *pixel, channel), _load(y, y_units, *pixel, channel)  # noqa: B023
             sign = x.repeated(1).where(own.exceeds(other)) - x.repeated(1).where(other.exceeds(own))
-            return own - other, sign if power == 1 else own - other
+            return own, own - other, sign if power == 1 else own - other
 
-        sums = [x.zeros()]
+        sums = [x.zeros()] * 2
         for channel in x.vectors(sums):
-            difference, slope = with_slope(channel)
-            sums[0] += difference * slope
+            own, difference, slope = with_slope(channel)
+            rounding = own * noise.load_repeated()
+            sums[:] = sums[0] + difference * slope, sums[1] + rounding * rounding - difference * difference
         values[pixel].store_lane(sums[0].total())
+        factor = x.repeated(power) - x.repeated(power).where(sums[1].total().exceeds(x.zeros()))
         for channel in gradient.vectors():
-            gradient.write(with_slope(channel)[1] * float(power), *pixel, channel)
+            gradient.write(with_slope(channel)[2] * factor, *pixel, channel)
 
 
 @for_python

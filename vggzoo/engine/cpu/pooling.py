@@ -176,11 +176,10 @@ def _unpool(
 ) -> None:
     for y, image, x in target.pixels():
         pixel, pooled = (y, image, x), (rows[y, 0].load_integer(), image, columns[x, 0].load_integer())
-        [gradient], [weight] = (
-            window(source, rows, columns, 1, pixel),
-            window_weights(row_weights, column_weights, 1, pixel),
-        )
-        inside, flips = weight.exceeds(y.zeros()), [position % 2 + -1 for position in (top + y, left + x)]
+        [gradient] = window(source, rows, columns, 1, pixel)
+        [weight] = window_weights(row_weights, column_weights, 1, pixel)
+        inside = weight.exceeds(y.zeros())  # an odd last row or column may be in no window
+        flips = [position % 2 + -1 for position in (top + y, left + x)]  # all ones in a window's first row or column
         for channel in target.vectors():
             in_row, in_column = (winners[*pooled, axis, channel // LANES].load_bits() ^ flips[axis] for axis in (0, 1))
             target[*pixel, channel].store((gradient + channel * 4).load().where(in_row & in_column & inside))

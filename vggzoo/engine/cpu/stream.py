@@ -99,8 +99,9 @@ class Stream:
     def _bands(self, stage: Stage, source: Stage) -> list[slice]:
         floats = max(one.height * one.width * one.channels for one in (stage, source)) * self.maps
         down, across = (math.ceil(side / stage.tile) for side in (stage.height, stage.width))
-        for_one_thread = min(floats * 4 / _BAND_BYTES, down * across * self.maps / stage.chunk)
-        rows = math.ceil(down / max(1, round(for_one_thread / min(self.team.size, _MOST_SHARES)))) * stage.tile
+        share = max(_BAND_BYTES / (floats * 4), stage.chunk / (down * across * self.maps))  # of the map, for a thread
+        most = max(1, int(down * share * min(self.team.size, _MOST_SHARES)))
+        rows = math.ceil(down / math.ceil(down / most)) * stage.tile
         return [slice(top, min(top + rows, stage.height)) for top in range(0, stage.height, rows)]
 
     def _make(self, stage: Stage, rows: slice) -> None:

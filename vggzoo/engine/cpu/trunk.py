@@ -1,13 +1,12 @@
 """A net's convolutions on pictures of one size: several outputs from one pass, and the gradient of the input.
 
-That gradient goes through the same kernel, with the filters turned round and transposed. Since the weights need none,
-all that the forward pass keeps is a bit for each ReLU and two for each pooling window.
+Since the weights need none, the forward pass keeps only a bit for each ReLU and two for each pooling window.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,13 +14,12 @@ import numpy as np
 from torch import nn
 
 from vggzoo.engine.cpu.isa import NumberFormat, this_processor
+from vggzoo.engine.cpu.layers import Convolving, rectifying
 from vggzoo.engine.cpu.ops import Allocator, Scratch, allocate, rescale
-from vggzoo.engine.cpu.pack import Gains, balanced, kernel_for, span_for, winograd_for
-from vggzoo.engine.cpu.pooling import Pool, Windows, window, window_weights
-from vggzoo.engine.cpu.simd import BITS, LANES, Array, constant, for_python, vectorised
+from vggzoo.engine.cpu.pack import balanced, kernel_for, span_for
+from vggzoo.engine.cpu.pooling import Pool
+from vggzoo.engine.cpu.simd import LANES
 from vggzoo.engine.cpu.stream import ALL, Backward, Layer, Stage, Stream, Visitor, Where
-from vggzoo.engine.cpu.tiles import tiles_of_band
-from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.plan import Convolution, Plan, Pooling, Step
 from vggzoo.parallel import Team, shares, thread_count, workers
 
@@ -33,7 +31,6 @@ _GROUP_PIXELS = 2**19  # maps that go together share each reading of the weights
 _HUGE_PIXELS = 2**20  # with more, a group's memory is too much for each thread to have one
 _MOST_KEPT = 2**30
 _SCRATCH = WeakValueDictionary[str, Scratch]()  # one for all trunks, which goes with the last
-_LARGE_TILE_BLOCKS = 1, 2, 3  # in the fourth they gain little, and take 85 MB more in fp32
 _NOISE = {"fp32": 1e-5, "int16": 7e-4}
 """More than the share of a pixel's norm by which rounding changes it."""
 
@@ -49,25 +46,25 @@ class CpuTrunk:
     """The steps of a plan, packed. A tap is a `Layer` that reads the output of a step, or with −1 the net's input."""
 
     def __init__(self, plan: Plan, numbers: NumberFormat, forward_in_fp32: bool = False) -> None:
-        self.plan, self.scratch = plan, _SCRATCH.setdefault("", Scratch(_MOST_KEPT))
+        self.plan, self.numbers, self.scratch = plan, numbers, _SCRATCH.setdefault("", Scratch(_MOST_KEPT))
         self.units: dict[int, np.ndarray] = {-1: (np.arange(LANES) < len(plan.gain)).astype(np.float32)}
         """By step, what its channels must be multiplied by to give the net's. Those that fill up a panel have 0."""
         self._layers: list[list[Layer]] = []
-        self._convolutions: list[_Convolving] = []
-        noise = _NOISE["fp32" if forward_in_fp32 else numbers.name]
+        self._convolutions: list[Convolving] = []
+        self.noise = _NOISE["fp32" if forward_in_fp32 else numbers.name]
         for index, (step, forward, gains, channels) in enumerate(balanced(plan, numbers)):
             self.units[index] = (np.arange(len(gains[1])) < channels) / gains[1].numpy()
             if isinstance(step, Convolution):
                 forward = this_processor().fp32 if forward_in_fp32 else forward
-                self._convolutions.append(convolving := _Convolving(step, plan.steps[:index], gains, forward, numbers))
-                rectifying, pooling = partial(_rectifying, True), partial(Pool("max", False).layer, noise)
-                self._layers.append([convolving, *[rectifying] * step.relu, *[pooling] * step.pool])
+                self._convolutions.append(convolving := Convolving(step, plan.steps[:index], gains, forward, numbers))
+                relu, pooling = partial(rectifying, True), partial(Pool("max", False).layer, self.noise)
+                self._layers.append([convolving, *[relu] * step.relu, *[pooling] * step.pool])
             elif isinstance(step, nn.ReLU):
-                self._layers.append([partial(_rectifying, False)])
+                self._layers.append([partial(rectifying, False)])
             else:
                 pool = kernel_for(step, numbers, None, gains)
                 assert isinstance(pool, Pool)
-                self._layers.append([partial(pool.layer, noise)])
+                self._layers.append([partial(pool.layer, self.noise)])
 
     def prepare_backward(self) -> None:
         """Pack the transposed filters now, and not in each thread that is the first to need them."""
@@ -167,115 +164,3 @@ def side_by_side(batch: np.ndarray) -> np.ndarray:
 
 def _writing(target: np.ndarray, gain: np.ndarray) -> Visitor:
     return lambda values, where: rescale(values, gain, 0 * gain, False, target[where])
-
-
-class _Convolving:
-    """Only the backward pass takes large tiles. In the forward pass, their rounding would flip twice the masks."""
-
-    def __init__(
-        self, step: Convolution, earlier: Sequence[Step], gains: Gains, forward: NumberFormat, backward: NumberFormat
-    ) -> None:
-        self.step, self.earlier, self.gains, self.numbers = replace(step, pool=False), earlier, gains, backward
-        self.kernel = self._packed(self.step, forward, (), gains)
-
-    def _packed(self, step: Convolution, numbers: NumberFormat, large: tuple[int, ...], gains: Gains) -> Winograd:
-        span = span_for(step, self.earlier, large)
-        assert span
-        return winograd_for(step, numbers, span, gains)
-
-    @cached_property
-    def transposed(self) -> Backward:
-        step, (before, after) = self.step.transposed(), self.gains
-        if self.earlier:
-            return partial(_convolve, self._packed(step, self.numbers, _LARGE_TILE_BLOCKS, (1 / after, 1 / before)))
-        weights = (step.weight * after[:, None, None]).permute(2, 3, 0, 1).flatten(0, 1).contiguous()
-        return partial(_convolve_to_colours, weights.numpy())
-
-    def __call__(self, stream: Stream) -> Backward:
-        _convolve(self.kernel, stream)
-        return lambda gradients: self.transposed(gradients)
-
-
-def _convolve(kernel: Winograd, stream: Stream) -> None:
-    source, maps, margin = stream.last, stream.maps, (kernel.span - kernel.stride) // 2
-    size, channels = (source.height, source.width), len(kernel.bias)
-
-    def make(stage: Stage, where: Where, panels: slice) -> None:
-        rows, _, columns = where
-        tiles = tiles_of_band(
-            maps, *size, rows.start, rows.stop, columns.start, columns.stop, kernel.span, kernel.stride
-        )
-        kernel.convolve(source.ring.reshape(-1, source.channels), tiles, stage.ring.reshape(-1, channels), ALL, panels)
-
-    def reads(rows: slice) -> slice:
-        return slice(max(0, rows.start - margin), min(rows.stop + margin, source.height))
-
-    tiling = kernel.stride, kernel.chunk(source.channels), len(kernel.filters)
-    stream.stages.append(Stage(*size, channels, make, reads, *tiling))
-
-
-def _convolve_to_colours(weights: np.ndarray, stream: Stream) -> None:
-    """By (taps, colours, channels). Winograd's kernel would make a whole panel of colours."""
-    source, side = stream.last, math.isqrt(len(weights))
-    down, across = (Windows.padded(length, 1, np.ones(side, np.float32)) for length in (source.height, source.width))
-    sizes = constant(side), constant(weights.shape[1])
-
-    def make(stage: Stage, where: Where, _: slice) -> None:
-        _sum_channels(*sizes, source.ring, *down.of(where[0]), *across.of(where[2]), weights, stage[where])
-
-    stream.stages.append(Stage(source.height, source.width, LANES, make, down.reads))
-
-
-@for_python
-@vectorised
-def _sum_channels(
-    side: int,
-    colours: int,
-    source: Array,
-    rows: Array,
-    rows_inside: Array,
-    columns: Array,
-    columns_inside: Array,
-    weights: Array,
-    target: Array,
-) -> None:
-    for pixel in target.pixels():
-        inputs, inside = (
-            window(source, rows, columns, side, pixel),
-            window_weights(rows_inside, columns_inside, side, pixel),
-        )
-        sums = [target.zeros()] * (side * colours)  # by row and colour, so that few additions wait for one another
-        for channel in source.vectors(sums):
-            for tap, address in enumerate(inputs):
-                value = (address + channel * 4).load() * inside[tap]
-                for colour in range(colours):
-                    sums[tap // side * colours + colour] += value * weights[tap, colour, channel].load()
-        by_colour = [sum(sums[at + colours :: colours], sums[at]).total().where(1 << at) for at in range(colours)]
-        target[pixel].store(sum(by_colour[1:], by_colour[0]))
-
-
-def _rectifying(is_done: bool, stream: Stream) -> Backward:
-    """A ReLU, which the convolution may have done already."""
-    wanted, bits = stream.wanted, stream.kept(stream.last.channels // LANES, dtype=BITS)
-    if not is_done:
-        stream.last.visitors.append(lambda values, _: np.maximum(values, 0, out=values))
-    if stream.count_wanted:
-        stream.last.visitors.append(lambda values, where: _note_positive(values[:, wanted], bits[where]))
-    return lambda gradients: gradients.last.visitors.append(lambda values, where: _mask(values, bits[where]))
-
-
-@for_python
-@vectorised
-def _note_positive(values: Array, bits: Array) -> None:
-    for pixel in values.pixels():
-        for channel in values.vectors():
-            bits[*pixel, channel // LANES].store_bits(values[*pixel, channel].load().exceeds(values.zeros()))
-
-
-@for_python
-@vectorised
-def _mask(values: Array, bits: Array) -> None:
-    for pixel in values.pixels():
-        for channel in values.vectors():
-            place = values[*pixel, channel]
-            place.store(place.load().where(bits[*pixel, channel // LANES].load_bits()))
