@@ -74,9 +74,8 @@ def full_fp32() -> Any:
 
 
 def convolve_and_rectify(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    """`conv2d` and then ReLU. cuDNN has one kernel for both, which has no gradient, and torch does not document."""
-    needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    if x.is_cuda and torch.backends.cudnn.enabled and not (torch.version.hip or needs_gradient):
+    """`conv2d` and then ReLU, without a gradient. cuDNN has one kernel for both, which torch does not document."""
+    if x.is_cuda and torch.backends.cudnn.enabled and not torch.version.hip:
         return torch.cudnn_convolution_relu(x, weight, bias, (1, 1), (padding, padding), (1, 1), 1)
     return torch.conv2d(x, weight, bias, padding=padding).relu_()
 

@@ -27,6 +27,16 @@ _SETTINGS_LOCK, _settings_found = threading.Lock(), defaultdict[str, list[Any]](
 _blas = cache(ThreadpoolController)
 
 
+def _after_fork() -> None:
+    """Another thread may have held it."""
+    global _BLAS_LOCK
+    _BLAS_LOCK = threading.Lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def core_share() -> int:
     """The cores that CPU affinity and a container's quota allow, divided among `torchrun`'s ranks on this machine."""
     return max(1, _cores() // _local_ranks())

@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 from narrow_nets import seeded
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torchvision.models import vgg11
 
@@ -221,13 +222,33 @@ def test_a_name_gives_the_real_net_in_either_precision(net_d):
         vggzoo.Layers(net_d, names, precision="fp64")
 
 
-def test_only_the_input_is_saved_for_the_backward_pass_which_can_be_repeated():
+def test_only_the_input_and_outputs_are_saved_for_the_backward_pass_which_can_be_repeated():
     layers, x, saved = vggzoo.Layers(seeded("vgg_narrow_d"), ["relu1_1", "relu3_3"]), X.clone().requires_grad_(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.shape) or one, lambda one: one):
         total = layers(x)["relu3_3"].sum()
-    assert saved == [x.shape]
+    assert saved == [x.shape, (2, 8, 64, 80)]
     first, second = (torch.autograd.grad(total, x, retain_graph=True)[0] for _ in range(2))
     assert first.any() and torch.equal(first, second)
+
+
+def test_outputs_have_gradients_for_one_another_as_grad_cam_needs():
+    def gradients(layers):
+        maps = layers(x := X.clone().requires_grad_())
+        maps["relu2_2"].register_hook(torch.relu)
+        return torch.autograd.grad(maps["fc8"][:, 3].sum(), [maps["relu5_3"], maps["relu2_2"], x])
+
+    layers = vggzoo.Layers(seeded("vgg_narrow_d"), ["relu2_2", "relu5_3", "fc8"])
+    assert min(map(cosine, gradients(layers), gradients(in_torch(layers)))) > 0.9999
+    assert layers._packed
+
+
+def test_a_nan_reaches_the_gradient_and_torchs_own_tools_see_the_layers():
+    layers = vggzoo.Layers(seeded("vgg_narrow_d"), "relu2_2")
+    assert with_gradient(layers, X * torch.nan)[-1].isnan().all()
+    assert_rounds_to(make_fx(layers)(X)(1 - X)["relu2_2"], layers(1 - X)["relu2_2"])
+    layers.layers.conv2_1.register_full_backward_pre_hook(lambda _, gradients: (0 * gradients[0],))
+    layers.layers.relu2_1.inplace = False
+    assert not with_gradient(layers, X)[-1].any()
 
 
 def test_second_derivatives_and_vectorised_jacobians_are_torchs():

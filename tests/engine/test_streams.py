@@ -45,8 +45,21 @@ def plan_with(pooling, side=3):
     return Plan(np.float32([1, 2, 3]), np.float32([-0.5, -1, -2]), steps, [0, 2, 5])
 
 
+def net_input(plan, x):
+    return x * torch.from_numpy(plan.gain)[:, None, None] + torch.from_numpy(plan.shift)[:, None, None]
+
+
+def streamed(plan, numbers, x, seeds, channels_last=False):
+    """The outputs, and the gradient of their products with the `seeds`."""
+    maps, parts = engine_maps(trunk.CpuTrunk(plan, numbers), x, channels_last, 0, backward=True)
+    later = 0
+    for part, seed, before in reversed(list(zip(parts, seeds, [x, *maps], strict=False))):
+        part(seed.numpy() + later, later := np.full(before.shape, np.nan, np.float32))
+    return list(map(torch.from_numpy, [*maps, later]))
+
+
 def plain_maps(plan, x):
-    maps = [plan.net_input(x)]
+    maps = [net_input(plan, x)]
     for step in plan.steps:
         maps.append(step(maps[-1]))
     return [maps[1 + index] for index in plan.outputs]
@@ -59,7 +72,7 @@ def random_batch(*shape, seed=0):
 def decisive_batch(plan, *shape, seed=0):
     """One on which no ReLU and no max pooling is so near to a tie that rounding could decide it otherwise."""
     for attempt in range(1000 * seed, 1000 * (seed + 1)):
-        x, gaps = plan.net_input(batch := random_batch(*shape, seed=attempt)), []
+        x, gaps = net_input(plan, batch := random_batch(*shape, seed=attempt)), []
         for step in plan.steps:
             if isinstance(step, Convolution):
                 gaps.append((x := replace(step, relu=False, pool=False)(x)).abs().min())
@@ -98,9 +111,8 @@ def test_streamed_maps_and_their_gradient_are_torchs(split_finely, pooling, side
     x = decisive_batch(plan, count, 3, height, width).requires_grad_()
     expected = plain_maps(plan, x)
     seeds = [random_batch(*one.shape, seed=1) - 0.5 for one in expected]
-    maps, backward = engine_maps(trunk.CpuTrunk(plan, this_processor().fp32), x, height % 2, with_backward=True)
-    backward([one.numpy() for one in seeds], (gradient := torch.full(x.shape, torch.nan)).numpy())
-    for ours, theirs in zip([*maps, gradient], [*expected, *torch.autograd.grad(expected, x, seeds)], strict=True):
+    results = streamed(plan, this_processor().fp32, x, seeds, channels_last=height % 2)
+    for ours, theirs in zip(results, [*expected, *torch.autograd.grad(expected, x, seeds)], strict=True):
         assert_near(ours, theirs.detach(), 2e-5)
 
 
@@ -108,9 +120,9 @@ def test_streamed_maps_and_their_gradient_are_torchs(split_finely, pooling, side
 def test_streamed_pooling_gives_equal_pixels_gradient_to_the_first_as_torch_does(precision, least):
     plan, x = plan_with(POOLINGS["max"]), torch.zeros(1, 3, 60, 60)
     x[..., :25], x[:, 1, 33:] = 0.7, 0.4
-    last = plain_maps(plan, x.requires_grad_())[-1]
-    _, backward = engine_maps(trunk.CpuTrunk(plan, this_processor().formats[precision]), x, False, with_backward=True)
-    backward([None, None, torch.ones_like(last).numpy()], gradient := np.empty(x.shape, np.float32))
+    *earlier, last = plain_maps(plan, x.requires_grad_())
+    seeds = [*map(torch.zeros_like, earlier), torch.ones_like(last)]
+    gradient = streamed(plan, this_processor().formats[precision], x, seeds)[-1]
     assert cosine(gradient, torch.autograd.grad(last.sum(), x)[0]) > least
 
 
@@ -148,7 +160,7 @@ def on_torch(request):
 
 def on_backend(measure, on_torch, device=CPU):
     if on_torch:
-        measure._backends[device, False] = OnTorch(measure.plan, measure._taps_on(device), device, "fp32")
+        measure._backends[device] = OnTorch(measure.plan, measure._taps_on(device), device, "fp32")
     return measure
 
 
@@ -160,7 +172,7 @@ def test_each_term_has_its_plain_value_and_gradient_for_either_side(split_finely
     x, y = (decisive_batch(measure.plan, 3, 3, 27, 19, seed=seed) for seed in (0, 1))
     features = measure.features(y)
     for wanted in [(False, False), (True, False), (False, True), (True, True)]:
-        expected = with_gradients(lambda *pair: measure.plain(*pair)[0], x, y, wanted)
+        expected = with_gradients(measure.plain, x, y, wanted)
         forms = [lambda *pair: measure(*pair, []), lambda x, _: measure(x, None, features)]
         for form in forms[: 2 - wanted[1]]:
             for ours, theirs in zip(with_gradients(form, x, y, wanted), expected, strict=True):

@@ -91,6 +91,7 @@ def test_a_fixed_target_may_be_one_for_all_and_have_a_style_of_another_size():
     expected = with_gradients(lambda x: written_out(model, x, Y, style_picture=styles), X)
     assert_near(with_gradients(lambda x: loss(x, target), X), expected)
     assert_near([loss(X, loss.target(Y[:1])), loss(X, Y[:1])], [loss(X, Y[[0, 0]])] * 2)
+    assert torch.equal(loss_of(model)(X, pickle.loads(pickle.dumps(target)).to("cpu")), loss(X, target))
     only_style = loss_of(model, {})
     assert_near([only_style(X, only_style.target(style))], [written_out(model, X, styles, {}).detach()])
     with pytest.raises(SettingError, match="another loss"):
@@ -157,6 +158,32 @@ def test_it_compiles_into_one_graph_and_still_checks_the_range():
     assert_near(with_gradients(lambda x: against(x, loss.target(Y[:1])), X[:1]), with_gradients(loss, X[:1], Y[:1])[:2])
 
 
+def test_a_graph_may_make_a_target_and_meet_a_dark_crop():
+    loss = loss_of(input_range=(0, 255))
+    assert torch.compile(lambda x: loss(x, loss.target(255 * Y)), backend="aot_eager")(255 * X).all()
+    fresh = torch.compile(loss_of(input_range=(0, 255)), backend="aot_eager")
+    assert fresh(255 * X, 255 * Y).all() and fresh(255 * X, Y).all()
+
+
+def test_the_pictures_may_come_from_inference_or_change_before_the_backward_pass():
+    loss, x = loss_of(), X.clone().requires_grad_()
+    with torch.inference_mode():
+        taught = Y + 0
+    total = loss(output := x + 0, taught) + loss(output, buffer := Y.clone())
+    output.clamp_(0.4, 0.6), buffer.zero_()
+    gradient = torch.autograd.grad(total @ torch.tensor([0.5, 1.0]), x)
+    assert_near(gradient, with_gradients(lambda x: loss(x, Y), X)[1:], 1e-6)
+
+
+@pytest.mark.parametrize("distance", ["l1", "l2"])
+def test_a_nan_reaches_its_own_pictures_gradient(distance):
+    spoilt = Y.clone()
+    spoilt[0, 1, 5, 5] = torch.nan
+    for pair in (X, spoilt), (spoilt, X):
+        for one in with_gradients(loss_of(style={}, distance=distance), *pair):
+            assert one[0].isnan().all() and one[1].isfinite().all()
+
+
 def test_it_runs_inside_a_checkpoint_and_a_dispatch_mode():
     loss = loss_of()
     expected = with_gradients(loss, X[:1], Y[:1])
@@ -185,7 +212,7 @@ def test_torch_takes_over_for_second_derivatives_tracing_and_export():
         return torch.autograd.grad(slope.square().sum(), x)
 
     assert_near(second(loss), second(lambda x, y: written_out(model, x, y, criterion=functional.mse_loss)))
-    exported = torch.export.export(loss, (X, Y))
+    exported = torch.export.export(loss, (X, Y), dynamic_shapes=[{0: torch.export.Dim("n", min=2)}] * 2, strict=True)
     assert "vggzoo" not in exported.graph_module.code
     mapped = torch.vmap(loss)(X[:, None], Y[:, None])[:, 0]
     assert_near([exported.module()(X, Y), torch.jit.trace(loss, (X, Y))(X, Y), mapped], [loss(X, Y)] * 3)
@@ -193,7 +220,7 @@ def test_torch_takes_over_for_second_derivatives_tracing_and_export():
 
 def test_a_target_far_outside_the_range_is_refused_and_overshoot_is_not():
     loss, learnt = loss_of(), (300 * X).requires_grad_()
-    for x, y in [(X, 1.4 * Y - 0.2), (8 * X - 4, Y), (learnt, Y), (Y, learnt)]:
+    for x, y in [(X, 1.4 * Y - 0.2), (30 * X - 15, Y), (learnt, Y), (Y, learnt)]:
         assert loss(x, y).isfinite().all()
     wrong = [2 * Y - 1, 255 * Y, (255 * Y).byte(), (Y - 0.45) / 0.225]
     for pair in [*((X, y) for y in wrong), (255 * X, Y), (2 * Y - 1, learnt)]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 from sklearn.datasets import load_sample_images
+from torchvision.transforms.functional import gaussian_blur
 
 import vggzoo
 from tests.perceptual.references import authors_dists, authors_lpips
@@ -79,6 +80,12 @@ def test_they_are_on_other_photos_too(ours, real_data, name, index, size):
         assert_agrees(ours(name, precision), x, y, expected, *bounds)
 
 
+def test_lpips_is_on_a_smooth_sky_that_was_never_rounded_to_8_bits(ours):
+    sky = as_batch(load_sample_images().images[0][:96, -96:])
+    x = gaussian_blur(sky, 31, 5.0)
+    assert_agrees(ours("LPIPS"), x, sky, with_gradient(AUTHORS["LPIPS"], x, sky), *BOUNDS["auto"])
+
+
 @NO_GPU
 @METRICS
 @pytest.mark.parametrize("precision", BOUNDS)
@@ -90,7 +97,7 @@ def test_they_are_on_a_gpu(ours, name, precision):
 def test_a_gpus_number_formats_are_fine_enough_for_lpips():
     """Forward in fp16 and back in bf16, here on the CPU."""
     metric, cpu, (x, y) = vggzoo.LPIPS(input_range=(0, 1)), torch.device("cpu"), sample(1, (67, 49))
-    backend = metric._measure._backends[cpu, False] = OnTorch(metric._measure.plan, metric._measure.taps, cpu, "bf16")
+    backend = metric._measure._backends[cpu] = OnTorch(metric._measure.plan, metric._measure.taps, cpu, "bf16")
     assert backend.trunk._fits_fp16()
     backend.trunk.net = TorchBackend(backend.trunk.plan, cpu, torch.float16)
     assert_agrees(metric, x, y, with_gradient(AUTHORS["LPIPS"], x, y), *BOUNDS["auto"])
@@ -134,18 +141,18 @@ def authors_vgg_loss(x, y):
 
 @pytest.mark.parametrize("name", [*AUTHORS, "PerceptualLoss"])
 def test_fifty_steps_lower_it_as_they_lower_the_reference(ours, name):
-    blurred, target = (one[:1] for one in sample(1, (48, 40)))
+    spoilt, target = sample(1, (48, 40))
     reference = AUTHORS.get(name, authors_vgg_loss)
     layers = {"relu2_2": 1, "relu4_3": 1}
     loss = ours(name) if name in AUTHORS else vggzoo.PerceptualLoss("vgg_d_repro", layers, input_range=(0, 1))
 
     def optimised(function):
-        # Not Adam: under that, a change of 1e-6 to the start moves the authors' own DISTS by half.
-        x = blurred
+        # Three pictures, and not Adam: a change of 1e-4 to one start moves the authors' own result by 5% or more.
+        x = spoilt
         for _ in range(50):
             x = x - 0.002 * with_gradient(function, x, target)[1].sign()
-        return reference(x, target).item()
+        return reference(x, target).sum().item()
 
-    start, expected = reference(blurred, target).item(), optimised(reference)
+    start, expected = reference(spoilt, target).sum().item(), optimised(reference)
     assert expected < start / 2
     assert start - optimised(loss) == pytest.approx(start - expected, rel=0.03)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 
 from vggzoo.engine.cpu.ops import allocate
-from vggzoo.engine.cpu.trunk import CpuTrunk
+from vggzoo.engine.cpu.trunk import FP32_BLOCKS_FOR_A_GRADIENT, BackwardPart, CpuTrunk
 from vggzoo.engine.plan import channels_after, lengths_after
 from vggzoo.errors import VggzooError
 
@@ -22,61 +24,70 @@ def is_transformed(*inputs: Tensor) -> bool:
     return any(x.is_meta or forward_ad.unpack_dual(x).tangent is not None for x in inputs)
 
 
-def needs_plain_gradients(gradients: Sequence[Tensor | None]) -> bool:
-    """In a backward pass: whether it is itself to be differentiated, or is one of a vectorised batch."""
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
-    given = [one for one in gradients if one is not None]
-    return torch.is_grad_enabled() or is_transformed(*given) or any(map(is_batched, given))
-
-
-def plain_gradients(
-    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], gradients: Sequence[Tensor | None]
-) -> list[Tensor | None]:
+def plain_gradients(function: Callable[..., Any], inputs: Sequence[Any], gradient: Tensor) -> list[Tensor | None]:
     """Of `function(*inputs)`, which is computed again, for those inputs that need one."""
-    is_differentiated = torch.is_grad_enabled()
+    is_differentiated, is_wanted = torch.is_grad_enabled(), [getattr(x, "requires_grad", False) for x in inputs]
     with torch.enable_grad():
         # Views, so that an input that is made from another has only its own share.
-        inputs = [x.view_as(x) if getattr(x, "requires_grad", False) else x for x in inputs]
-        used = [pair for pair in zip(function(*inputs), gradients, strict=True) if pair[1] is not None]
-    wanted = [x for x in inputs if getattr(x, "requires_grad", False)]
-    outputs, given = zip(*used, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=is_differentiated))
-    return [next(found) if getattr(x, "requires_grad", False) else None for x in inputs]
+        output = function(
+            *(inputs := [x.view_as(x) if wanted else x for x, wanted in zip(inputs, is_wanted, strict=True)])
+        )
+    found = iter(torch.autograd.grad(output, [*compress(inputs, is_wanted)], gradient, create_graph=is_differentiated))
+    return [next(found) if wanted else None for wanted in is_wanted]
 
 
-def engine_maps(trunk: CpuTrunk, x: Tensor, channels_last: bool, with_backward: bool) -> tuple[list[Tensor], Any]:
-    """The plan's outputs for a batch, and the backward pass that `CpuTrunk.maps` gives."""
-    steps, outputs = trunk.plan.steps, []
-    heights, widths = (lengths_after(steps, side) for side in x.shape[2:])
-    for at in trunk.plan.outputs:  # NumPy asks for huge pages, which are three times as quick to fill as torch's
-        channels, size = channels_after(steps[: at + 1]), (heights[at], widths[at])
-        one = allocate((len(x), *size, channels) if channels_last else (len(x), channels, *size), np.float32)
-        outputs.append(one.transpose(0, 3, 1, 2) if channels_last else one)
-    return list(map(torch.from_numpy, outputs)), trunk.maps(x.detach().numpy(), outputs, with_backward)
+def engine_maps(
+    trunk: CpuTrunk, x: Tensor, channels_last: bool, fp32_blocks: int, backward: bool
+) -> tuple[list[np.ndarray], list[BackwardPart]]:
+    """The plan's outputs for a batch, and the parts of the backward pass, as `CpuTrunk.maps` gives them."""
+    steps, (heights, widths) = trunk.plan.steps, (lengths_after(trunk.plan.steps, side) for side in x.shape[2:])
+    shapes = [(len(x), channels_after(steps[: at + 1]), heights[at], widths[at]) for at in trunk.plan.outputs]
+    outputs = [_empty(shape, channels_last) for shape in shapes]
+    return outputs, trunk.maps(x.numpy(force=True), outputs, fp32_blocks, backward)
 
 
-class Tapped(torch.autograd.Function):
-    """The outputs of a frozen trunk. `plain` computes the same in torch, for second derivatives."""
+def tapped(trunk: CpuTrunk, plain_parts: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> list[Tensor]:
+    """A frozen trunk's outputs, from one pass. To autograd each is made from the one before, as Grad-CAM needs.
 
+    `plain_parts` make each from the one before in torch, for second derivatives.
+    """
+    backward = x.requires_grad and torch.is_grad_enabled()
+    each = engine_maps(trunk, x, _is_channels_last(x), FP32_BLOCKS_FOR_A_GRADIENT, backward)
+    return [x := _Link.apply(*link, x) for link in zip(*each, plain_parts, strict=True)]
+
+
+class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, trunk: CpuTrunk, plain: Any, with_backward: bool, x: Tensor) -> tuple[Tensor, ...]:
-        channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
-        outputs, ctx.backward_pass = engine_maps(trunk, x, channels_last, with_backward)
-        ctx.trunk, ctx.plain = trunk, plain
+    def forward(ctx: Any, output: np.ndarray, backward: BackwardPart, plain: Any, x: Tensor) -> Tensor:
+        ctx.backward_part, ctx.plain = backward, plain
         ctx.save_for_backward(x)
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return torch.from_numpy(output)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        if needs_plain_gradients(gradients):
-            return None, None, None, *plain_gradients(ctx.plain, [x], gradients)
-        # The masks go now, as saved tensors do. A graph that was retained makes them again.
-        backward_pass, ctx.backward_pass = ctx.backward_pass or engine_maps(ctx.trunk, x, True, True)[1], None
-        ctx.trunk.prepare_backward()
-        backward_pass([one if one is None else one.numpy() for one in gradients], (of_x := torch.empty_like(x)).numpy())
-        return None, None, None, of_x
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), backward_part = ctx.saved_tensors, ctx.backward_part
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.backward_part = None  # the masks go when saved tensors do
+        is_vectorised = torch._C._functorch.is_legacy_batchedtensor(gradient)
+        if torch.is_grad_enabled() or is_vectorised or is_transformed(gradient):
+            return None, None, None, *plain_gradients(ctx.plain, [x], gradient)
+        backward_part(gradient.numpy(force=True), of_x := _empty(x.shape, _is_channels_last(x)))
+        return None, None, None, torch.from_numpy(of_x)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    """As torch's own convolutions judge it."""
+    return suggest_memory_format(x) == torch.channels_last
+
+
+def _empty(shape: Sequence[int], channels_last: bool) -> np.ndarray:
+    """NumPy asks for huge pages, which are three times as quick to fill as torch's."""
+    n, channels, *size = shape
+    return (
+        allocate((n, *size, channels), np.float32).transpose(0, 3, 1, 2)
+        if channels_last
+        else allocate(shape, np.float32)
+    )
 
 
 class RangeChecking(nn.Module):

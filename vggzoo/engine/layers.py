@@ -11,9 +11,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from vggzoo.devices import choose_dtype
-from vggzoo.engine.autograd import RangeChecking, Tapped, is_transformed
+from vggzoo.engine.autograd import RangeChecking, is_transformed, tapped
 from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.cpu.ops import fingerprint
 from vggzoo.engine.cpu.trunk import CpuTrunk, can_stream
@@ -103,10 +104,10 @@ class Layers(nn.Module):
                 raise SettingError(UNTRAINED)
         x, found, done = self.normalise(x), {}, 0
         if packed := self._on_engine(x):
-            done = list(self.layers).index(packed.outputs[-1]) + 1
-            plain = partial(self._plain_outputs, packed.outputs, done)
-            maps = Tapped.apply(packed.trunk, plain, x.requires_grad and torch.is_grad_enabled(), x)
-            found, x = dict(zip(packed.outputs, maps, strict=True)), maps[-1]
+            ends = [list(self.layers).index(name) + 1 for name in packed.outputs]
+            plain_parts = [partial(self._plain_part, *both) for both in pairwise([0, *ends])]
+            maps = tapped(packed.trunk, plain_parts, x)
+            found, x, done = dict(zip(packed.outputs, maps, strict=True)), maps[-1], ends[-1]
         found |= self._in_torch(x, self.names, done, None)
         return {name: found[name] for name in self.names}
 
@@ -120,12 +121,15 @@ class Layers(nn.Module):
                 found[name] = x
         return found
 
-    def _plain_outputs(self, names: Sequence[str], stop: int, x: Tensor) -> list[Tensor]:
-        return list(self._in_torch(x, names, 0, stop).values())
+    def _plain_part(self, start: int, stop: int, x: Tensor) -> Tensor:
+        last = list(self.layers)[stop - 1]
+        return self._in_torch(x, [last], start, stop)[last]
 
     def _on_engine(self, x: Tensor) -> _Packed | None:
         """As many of the first layers as the engine can run on this batch, packed as they are now."""
         if torch.compiler.is_compiling() or type(x) not in (Tensor, nn.Parameter) or is_transformed(x):
+            return None
+        if is_in_torch_dispatch_mode() or nn.modules.module._has_any_global_hook():  # as make_fx and profilers use
             return None
         numbers, weights = this_processor().formats.get(self.precision), [*self.parameters(), *self.buffers()]
         is_usual = x.is_cpu and x.dtype == torch.float32 and x.ndim == 4 and x.numel()

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -94,10 +94,14 @@ def trunk_steps(model: Any) -> list[Step]:
 
 def plain_start(layers: Iterable[nn.Module]) -> int:
     """How many of these layers, from the first, are a plain VGG's and have no hooks."""
-    for count, (before, layer) in enumerate(pairwise([None, *layers, None])):
-        if layer is None or not _fits_trunk(layer, before) or _has_hooks(layer) or layer._backward_hooks:
-            return count
-    raise AssertionError
+
+    def is_plain(pair: tuple[Any, Any]) -> bool:
+        before, layer = pair
+        return _fits_trunk(layer, before) and not (
+            _has_hooks(layer) or layer._backward_hooks or layer._backward_pre_hooks
+        )
+
+    return len(list(takewhile(is_plain, pairwise([None, *layers]))))
 
 
 def has_steps_through(model: Any, layer: str) -> bool:

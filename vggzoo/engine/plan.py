@@ -101,11 +101,6 @@ class Plan:
     outputs: Sequence[int]
     """The steps whose maps are wanted, in rising order. The last step is one."""
 
-    def net_input(self, pixels: Tensor) -> Tensor:
-        """Of (batch, channels, height, width)."""
-        gain, shift = (torch.from_numpy(one).to(pixels.device)[:, None, None] for one in (self.gain, self.shift))
-        return pixels * gain + shift
-
 
 def channels_after(steps: Sequence[Step]) -> int:
     return [len(step.bias) for step in steps if isinstance(step, Convolution)][-1]

@@ -83,10 +83,10 @@ class TorchTrunk:
                 x = step(x)
             elif isinstance(step, Convolution):
                 x = replace(step, pool=False)(x)
-                back += [self._transposed[index], *([partial(_masked, x > 0)] if step.relu else [])]
+                back += [self._transposed[index], *([partial(_masked, x <= 0)] if step.relu else [])]
                 x = _max_pool(x, False, back) if step.pool else x
             elif isinstance(step, nn.ReLU):
-                back.append(partial(_masked, (x := x.relu()) > 0))
+                back.append(partial(_masked, (x := x.relu()) <= 0))
             elif isinstance(step, nn.MaxPool2d):
                 x = _max_pool(x, step.ceil_mode, back)
             else:
@@ -111,8 +111,8 @@ class TorchTrunk:
 _pool_with_winners, _unpool = fused_on_gpu(pool_with_winners), fused_on_gpu(unpool)
 
 
-def _masked(mask: Tensor, gradient: Tensor) -> Tensor:
-    return torch.where(mask, gradient, 0)
+def _masked(is_dead: Tensor, gradient: Tensor) -> Tensor:
+    return torch.where(is_dead, 0, gradient)
 
 
 def _max_pool(x: Tensor, ceil: bool, back: list[Callable[[Tensor], Tensor]]) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from vggzoo.engine.autograd import RangeChecking
 from vggzoo.engine.build import digest
 from vggzoo.engine.lower import plan_for
-from vggzoo.engine.plan import Convolution, L2Pooling, channels_after, stride
+from vggzoo.engine.plan import L2Pooling, channels_after, stride
 from vggzoo.errors import DataError, SettingError
 from vggzoo.models.layers import UNTRAINED, input_statistics, is_untrained, layers_through
 from vggzoo.models.load import load_through
@@ -26,8 +26,8 @@ LEAST_SIDE = 32
 _NET, _LAYERS = "vgg_d_repro.tv_in1k", ("relu1_2", "relu2_2", "relu3_3", "relu4_3", "relu5_3")
 """What the weights of LPIPS and of DISTS were learnt on."""
 _WIDE = 100
-_FAR, _VERY_FAR, _MOST_OUTSIDE = 0.5, 10, 0.01
-"""In widths of the range: how far outside it more than that share of a target must not lie, nor of any other batch."""
+_FAR, _VERY_FAR = (0.5, 0.01), (10, 0.5)
+"""For a target, and for the other batch: at most so many widths of the range outside it, but for this share."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,11 @@ class Target:
     count: int
     size: tuple[int, ...] | None
     """The height and width that a batch must have. A style alone suits any."""
-    made_by: Measure
+    made_by: str
+    """All of the loss that they depend on."""
+
+    def to(self, device: torch.device | str) -> "Target":
+        return replace(self, features=[one.to(device) for one in self.features])
 
 
 class _Loss(RangeChecking):
@@ -61,6 +65,10 @@ class _Loss(RangeChecking):
         channels = {name: channels_after(plan.steps[: at + 1]) if at >= 0 else 3 for name, at in steps.items()}
         self._measure = Measure(plan, [Tap(term, steps[term.layer], channels[term.layer]) for term in terms], precision)
         self._least_side, self._config = max(LEAST_SIDE, stride(plan.steps)), dict(model.pretrained_cfg)
+        values = [one for part in (*plan.steps, *terms) for one in vars(part).values()]
+        self._sha256 = digest({str(at): one for at, one in enumerate(values) if isinstance(one, Tensor)})
+        kinds = [type(part).__name__ for part in (*plan.steps, *terms)]
+        self._settings = repr((self._sha256, self.input_range, kinds, [term.layer for term in terms]))
 
     def extra_repr(self) -> str:
         return f"input_range={self.input_range}, precision={self._measure.precision!r}"
@@ -72,30 +80,26 @@ class _Loss(RangeChecking):
         """
         if not isinstance(y, Target):
             return self._measure(*self._checked_pair(x, y), [])
-        if y.made_by is not self._measure:
+        if y.made_by != self._settings:
             raise SettingError("This target was made by another loss. Make it with this one's target().")
         x = self._checked(x, "x")
         _check_alike(x, y.count, y.size or x.shape[2:], y.features[0].device)
         self._check_ranges(other=x)
-        return self._measure(x, None, [one.expand(len(x), *one.shape[1:]) for one in y.features])
+        return self._measure(x, None, [one.expand(x.shape[0], *one.shape[1:]) for one in y.features])
 
     def target(self, y: Tensor) -> Target:
         """The features of `y`, computed once, to give in its place. They take about 500 bytes a pixel."""
         self._check_ranges(target=(y := self._checked(y, "y").detach()))
         has_content = not all(isinstance(tap.term, Gram) for tap in self._measure.taps)
-        return Target(self._measure.features(y), len(y), tuple(y.shape[2:]) if has_content else None, self._measure)
+        return Target(self._measure.features(y), len(y), tuple(y.shape[2:]) if has_content else None, self._settings)
 
     def record(self, device: torch.device) -> dict[str, Any]:
         """What its values on that device depend on, and where its weights come from."""
-        convolutions = [step for step in self._measure.plan.steps if isinstance(step, Convolution)]
-        tensors = [
-            one for part in (*convolutions, *(tap.term for tap in self._measure.taps)) for one in vars(part).values()
-        ]
         return {
             "name": ".".join(filter(None, map(self._config.get, ("architecture", "tag")))),
             "origin": self._config.get("description") or self._config.get("hf_hub_id"),
             "licence": self._config.get("license"),
-            "sha256": digest({str(at): one for at, one in enumerate(tensors) if isinstance(one, Tensor)}),
+            "sha256": self._sha256,
             "precision": self._measure.backend(device).precision if self._measure.has_backends else "fp32",
             "device": device.type,
         }
@@ -103,33 +107,37 @@ class _Loss(RangeChecking):
     def _checked(self, batch: Tensor, name: str) -> Tensor:
         if not isinstance(batch, Tensor):
             raise DataError(f"{name} must be a tensor of (n, 3, height, width), not a {type(batch).__name__}.")
-        if batch.ndim != 4 or batch.shape[1] not in (1, 3) or not len(batch):
+        if batch.ndim != 4 or batch.shape[1] not in (1, 3):
             hint = " Add an axis with [None]." if batch.ndim == 3 else ""
             hint += " Move the channels with movedim(-1, -3)." if batch.shape[-1:] in ((1,), (3,)) else ""
             raise DataError(f"{name} must be (n, 1 or 3, height, width), not {tuple(batch.shape)}.{hint}")
+        if not batch.shape[0]:
+            raise DataError(f"{name} is an empty batch.")
         if min(batch.shape[2:]) < self._least_side:
             raise DataError(f"{name} has {_size(batch.shape[2:])} pixels, and needs {self._least_side} a side.")
         return (batch if batch.dtype == torch.uint8 else batch.float()).expand(-1, 3, -1, -1)
 
     def _checked_pair(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         x, y = self._checked(x, "x"), self._checked(y, "y")
-        _check_alike(x, len(y), y.shape[2:], y.device)
+        _check_alike(x, y.shape[0], y.shape[2:], y.device)
         self._check_ranges(*((x, y) if y.requires_grad and not x.requires_grad else (y, x)))
         return x, y.expand_as(x)
 
     def _check_ranges(self, target: Tensor | None = None, other: Tensor | None = None) -> None:
         """A batch that is being learnt may lie anywhere."""
         low, high = self.input_range
-        is_covered = low <= 0 and high >= 255
+        is_covered, width = low <= 0 and high >= 255, high - low
         batches = [
-            (one, margin * (high - low))
-            for one, margin in ((target, _FAR), (other, _VERY_FAR))
+            (one, widths * width, most)
+            for one, (widths, most) in ((target, _FAR), (other, _VERY_FAR))
             if not (one is None or one.requires_grad or (is_covered and one.dtype == torch.uint8))
         ]
 
         def is_wrong() -> Tensor:
-            outside = [((one < low - by) | (one > high + by)).count_nonzero() / one.numel() for one, by in batches]
-            return torch.stack(outside).max() > _MOST_OUTSIDE
+            each = (
+                ((one < low - by) | (one > high + by)).count_nonzero() > most * one.numel() for one, by, most in batches
+            )
+            return torch.stack(list(each)).any()
 
         if batches:
             message = (
@@ -137,7 +145,8 @@ class _Loss(RangeChecking):
                 "have in both batches, such as (0, 1), (-1, 1) or (0, 255), and do not normalise them for ImageNet."
             )
             self._refuse_if(is_wrong, batches[0][0].device, DataError, message)
-        if self._batches <= 1 and high - low >= _WIDE and target is not None and target.is_floating_point():
+        is_first = not torch.compiler.is_compiling() and self._batches <= 1  # a graph cannot count
+        if is_first and width >= _WIDE and target is not None and target.is_floating_point():
             message = f"The first target lies between 0 and 1, where input_range=({low:g}, {high:g}) has only black."
             self._refuse_if(lambda: _looks_like_unit_range(target), target.device, DataError, message)
 
@@ -161,10 +170,10 @@ class LPIPS(_Loss):
     def heat_map(self, x: Tensor, y: Tensor, size: tuple[int, int] | None = None) -> Tensor:
         """Where they differ, without a gradient: (n, height, width), or of that `size`. Its mean is about theirs."""
         x, y = self._checked_pair(x, y)
-        size = size or (x.shape[2], x.shape[3])
-        total = torch.zeros(len(x), 1, *size, dtype=torch.float32, device=x.device)
+        height, width = size = size or (x.shape[2], x.shape[3])
+        total = torch.zeros(len(x), 1, height, width, dtype=torch.float32, device=x.device)
         for one in self._measure.heat_maps(x, y):
-            total += nn.functional.interpolate(one[:, None], size, mode="bilinear", antialias=size[1] < one.shape[2])
+            total += nn.functional.interpolate(one[:, None], size, mode="bilinear", antialias=width < one.shape[2])
         return total[:, 0]
 
 
@@ -184,9 +193,8 @@ class DISTS(_Loss):
         weights = torch.stack([learnt["alpha"], learnt["beta"]])
         by_layer = (weights / weights.sum()).split((3, 64, 128, 256, 512, 512), dim=1)
         mean, std = weights.new_tensor(input_statistics(model))
-        scalings = [(std, mean)] + [(std.new_ones(1), std.new_zeros(1))] * len(
-            _LAYERS
-        )  # the first gives the picture in 0–1
+        unchanged = std.new_ones(1), std.new_zeros(1)
+        scalings = [(std, mean), *[unchanged] * len(_LAYERS)]  # the first gives the picture in 0–1
         each = zip((INPUT, *_LAYERS), by_layer, scalings, strict=True)
         terms = [TextureAndStructure(name, alpha, beta, gain, shift) for name, (alpha, beta), (gain, shift) in each]
         super().__init__(model, terms, input_range, precision, L2Pooling())
@@ -294,7 +302,7 @@ def _checked_range(given: Any) -> tuple[float, float]:
 def _check_alike(x: Tensor, count: int, size: Sequence[int], device: torch.device) -> None:
     if tuple(size) != x.shape[2:]:
         raise DataError(f"x has {_size(x.shape[2:])} pixels and its target {_size(size)}. Crop or resize one of them.")
-    if count not in (1, len(x)):
+    if count != 1 and count != x.shape[0]:
         raise DataError(f"x has {len(x)} pictures and there are {count} targets. Give one, or one for each.")
     if device != x.device:
         raise DataError(f"x is on {x.device} and its target on {device}. Move one of them.")

@@ -14,6 +14,7 @@ from operator import add
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,6 @@ from vggzoo.perceptual.on_cpu import OnCpu
 from vggzoo.perceptual.on_torch import OnTorch
 from vggzoo.perceptual.terms import Local, Pair, Read, Region, Tap, Term
 
-_FEW_PIXELS = 160**2  # with fewer, rounding does not average out
 _BY_KEY = WeakValueDictionary[str, "Measure"]()
 """An operator of torch's takes only tensors and plain values."""
 
@@ -39,7 +39,8 @@ class Measure:
         self.plan, self.taps, self.precision = plan, taps, precision
         self.has_backends = all(can_stream(step, len(plan.gain)) for step in plan.steps)
         """Not with fc layers, LRN, or another activation than ReLU."""
-        self._backends: dict[tuple[torch.device, bool], OnCpu | OnTorch] = {}
+        self._scaling = torch.from_numpy(np.stack([plan.gain, plan.shift]))[..., None, None]
+        self._backends: dict[torch.device, OnCpu | OnTorch] = {}
         self._key = uuid.uuid4().hex
         _BY_KEY[self._key] = self
 
@@ -49,18 +50,14 @@ class Measure:
     def __deepcopy__(self, _: object) -> Self:
         return self  # it never changes
 
-    def backend(self, device: torch.device, is_delicate: bool = False) -> OnCpu | OnTorch:
-        """`is_delicate` is for a gradient or a small picture, where a term may need more digits than int16 has."""
-        numbers = this_processor().formats.get(self.precision) if device.type == "cpu" else None
-        in_fp32 = bool(is_delicate and numbers and numbers.rounds) and any(tap.term.IS_DELICATE for tap in self.taps)
-        if (key := (device, in_fp32)) not in self._backends:
+    def backend(self, device: torch.device) -> OnCpu | OnTorch:
+        if device not in self._backends:
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-                self._backends[key] = (
-                    OnCpu(self.plan, self.taps, numbers, in_fp32)
-                    if numbers
-                    else OnTorch(self.plan, self._taps_on(device), device, self.precision)
-                )
-        return self._backends[key]
+                if device.type == "cpu" and (numbers := this_processor().formats.get(self.precision)):
+                    self._backends[device] = OnCpu(self.plan, self.taps, numbers)
+                else:
+                    self._backends[device] = OnTorch(self.plan, self._taps_on(device), device, self.precision)
+        return self._backends[device]
 
     def _taps_on(self, device: torch.device) -> list[Tap]:
         return [replace(tap, term=tap.term.to(device)) for tap in self.taps]
@@ -69,11 +66,13 @@ class Measure:
         """(n,), from a batch and either another or its `features`."""
         pictures = [x] if y is None else [x, y]
         if not self.has_backends or is_transformed(*pictures):
-            return self.plain(x, y, *features)[0]
+            return self.plain(x, y, *features)
         of_x, of_y = (one is not None and one.requires_grad and torch.is_grad_enabled() for one in (x, y))
+        if of_x or of_y:  # they are saved for a second derivative, and the caller may change them, as with `lpips`
+            x, y = x.clone(), y if y is None else y.clone()
         return _distances(self._key, x, y, of_x, of_y, features)[0]
 
-    def plain(self, x: Tensor, y: Tensor | None, *features: Tensor) -> tuple[Tensor]:
+    def plain(self, x: Tensor, y: Tensor | None, *features: Tensor) -> Tensor:
         """The same by torch's own operations, in fp32, with all that autograd keeps."""
         terms = [tap.term for tap in self._taps_on(x.device)]
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
@@ -81,27 +80,38 @@ class Measure:
             maps = self._plain_maps(x)
             each = zip(terms, self.taps, targets, strict=True)
             totals = [term.total(term.sums(maps[tap.step], target)) for term, tap, target in each]
-            return (self._distance(terms, x.shape, totals),)
+            return self._distance(terms, x.shape, totals)
 
     def _plain_maps(self, pictures: Tensor) -> dict[int, Tensor]:
-        maps = {-1: (x := self.plan.net_input(pictures))}
+        maps = {-1: (x := self._net_input(pictures))}
         for index, step in enumerate(self.plan.steps):
-            x = (step.to(x.device, torch.float32) if isinstance(step, Convolution) else step)(x)
+            if isinstance(step, Convolution):  # cuDNN's kernel with the ReLU can be neither differentiated nor traced
+                x = replace(step, relu=False).to(x.device, torch.float32)(x)
+                x = x.relu() if step.relu else x
+            else:
+                x = step(x)
             maps |= {index: x} if index in self.plan.outputs else {}
         return maps
+
+    def _net_input(self, pictures: Tensor) -> Tensor:
+        gain, shift = self._scaling.to(pictures.device)
+        return pictures * gain + shift
 
     def _features(self, maps: dict[int, Tensor]) -> list[Tensor]:
         return [tap.term.features(maps[tap.step].float()) for tap in self.taps]
 
+    @torch.compiler.disable
     @torch.inference_mode(False)
     @torch.no_grad()
     def features(self, y: Tensor) -> list[Tensor]:
         """What each term needs of a fixed target."""
         with torch.autocast(y.device.type, enabled=False):
-            return self._features(self.backend(y.device, True).maps(y) if self.has_backends else self._plain_maps(y))
+            maps = self.backend(y.device).maps(y) if self.has_backends else self._plain_maps(y)
+            return self._features({-1: self._net_input(y)} | maps)
 
+    @torch.compiler.disable
     @torch.no_grad()
-    def heat_maps(self, x: Tensor, y: Tensor) -> Iterator[Tensor]:
+    def heat_maps(self, x: Tensor, y: Tensor) -> list[Tensor]:
         """Of each term that is a mean over positions: its values at those, (n, height, width)."""
         backend, pair = self.backend(x.device), Pair(x.detach(), y.detach())
         local = {at: tap.term for at, tap in enumerate(self.taps) if isinstance(tap.term, Local)}
@@ -115,12 +125,11 @@ class Measure:
 
         with torch.autocast(x.device.type, enabled=False):
             backend.in_groups(fill, pair)
-        return (maps[at].mul_(term.weight) for at, term in local.items())
+        return [maps[at].mul_(term.weight) for at, term in local.items()]
 
     def with_gradients(self, pair: Pair) -> list[Tensor]:
         """The distances and, for each side that is wanted, the gradient of their sum."""
-        is_small = pair.x.shape[2] * pair.x.shape[3] < _FEW_PIXELS
-        backend = self.backend(pair.x.device, is_delicate=any(pair.wanted) or is_small or pair.y is None)
+        backend = self.backend(pair.x.device)
         terms, sizes = [tap.term for tap in backend.taps], self._sizes(pair.x.shape)
 
         def totals_of(sums: Sequence[Tensor]) -> list[Tensor]:
@@ -185,7 +194,10 @@ def _distances(
     """As one operator, `torch.compile` takes it whole. A gradient that is not wanted is empty."""
     pair = Pair(x.detach(), y if y is None else y.detach(), features, (of_x, of_y))
     distances, *gradients = _BY_KEY[key].with_gradients(pair)
-    of_each = [gradients.pop(0).contiguous() if wanted else distances.new_empty(0) for wanted in pair.wanted]
+    nan_or_zero = 0 * distances[:, None, None, None]  # a scaler of gradients must see that the loss is not finite
+    of_each = [
+        (gradients.pop(0) + nan_or_zero).contiguous() if wanted else distances.new_empty(0) for wanted in pair.wanted
+    ]
     return distances, of_each[0], of_each[1]
 
 
@@ -206,7 +218,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, slope: Tensor, *_: Tensor) -> tuple[Any, ...]:
     of_x, of_y, *inputs = ctx.saved_tensors
     if torch.is_grad_enabled():  # for a second derivative
-        of_x, of_y = plain_gradients(ctx.measure.plain, inputs, [slope])[:2]
+        of_x, of_y = plain_gradients(ctx.measure.plain, inputs, slope)[:2]
     else:
         both = zip((of_x, of_y), ctx.wanted, strict=True)
         of_x, of_y = (one * slope[:, None, None, None] if is_wanted else None for one, is_wanted in both)

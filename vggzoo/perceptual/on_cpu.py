@@ -15,7 +15,7 @@ from vggzoo.engine.cpu import distances
 from vggzoo.engine.cpu.isa import NumberFormat
 from vggzoo.engine.cpu.simd import BF16, constant
 from vggzoo.engine.cpu.stream import ALL, Backward, Stream, Where
-from vggzoo.engine.cpu.trunk import BOOST, CpuTrunk, groups_of, in_groups, side_by_side
+from vggzoo.engine.cpu.trunk import BOOST, FP32_BLOCKS_FOR_A_GRADIENT, CpuTrunk, groups_of, in_groups, side_by_side
 from vggzoo.engine.plan import Plan
 from vggzoo.parallel import Team, one_blas_thread
 from vggzoo.perceptual.terms import (
@@ -31,6 +31,7 @@ from vggzoo.perceptual.terms import (
 )
 
 R = TypeVar("R")
+_FEW_PIXELS = 160**2  # with fewer, rounding does not average out
 _Side = tuple[np.ndarray, np.ndarray]
 """Some of a side's maps, and their units."""
 
@@ -39,24 +40,31 @@ class OnCpu:
     window = 2**30, 4096
     """The most rows and columns to read at once. Rings grow with the width alone."""
 
-    def __init__(self, plan: Plan, taps: Sequence[Tap], numbers: NumberFormat, forward_in_fp32: bool) -> None:
-        self.trunk, self.taps, self.precision = CpuTrunk(plan, numbers, forward_in_fp32), taps, numbers.name
+    def __init__(self, plan: Plan, taps: Sequence[Tap], numbers: NumberFormat) -> None:
+        self.trunk, self.taps, self.precision = CpuTrunk(plan, numbers), taps, numbers.name
 
     def maps(self, pictures: Tensor) -> dict[int, Tensor]:
-        plan = self.trunk.plan
-        maps = dict(zip(plan.outputs, engine_maps(self.trunk, pictures, True, False)[0], strict=True))
-        return maps | {-1: plan.net_input(pictures)}
+        maps, _ = engine_maps(self.trunk, pictures, True, self._fp32_blocks(pictures, True), backward=False)
+        return dict(zip(self.trunk.plan.outputs, map(torch.from_numpy, maps), strict=True))
+
+    def _fp32_blocks(self, x: Tensor, for_learning: bool) -> int:
+        """A fixed target is read as a picture that needs a gradient is, so that the same picture has no distance."""
+        if any(tap.term.IS_DELICATE for tap in self.taps) and (for_learning or x.shape[2] * x.shape[3] < _FEW_PIXELS):
+            return len(self.trunk.plan.steps)
+        return FP32_BLOCKS_FOR_A_GRADIENT * for_learning
 
     def in_groups(self, work: Callable[[slice, Read], R], pair: Pair) -> list[R]:
-        if any(pair.wanted):
-            self.trunk.prepare_backward()
+        blocks = self._fp32_blocks(pair.x, any(pair.wanted) or pair.y is None)
+        self.trunk.prepare(blocks, backward=any(pair.wanted))
         pixels = pair.x.shape[2] * pair.x.shape[3] * len(pair.pictures)
         with one_blas_thread() if any(isinstance(tap.term, Gram) for tap in self.taps) else nullcontext():
             groups = groups_of(len(pair.x), pixels)
-            return in_groups(lambda group, team: work(group, partial(self._read, team)), groups, pixels)
+            return in_groups(lambda group, team: work(group, partial(self._read, team, blocks)), groups, pixels)
 
     @contextmanager
-    def _read(self, team: Team, pair: Pair, regions: Sequence[Region]) -> Iterator[tuple[list[Tensor], BackwardPass]]:
+    def _read(
+        self, team: Team, fp32_blocks: int, pair: Pair, regions: Sequence[Region]
+    ) -> Iterator[tuple[list[Tensor], BackwardPass]]:
         count, (of_x, of_y) = len(pair.x), pair.wanted
         features: Sequence[Tensor | None] = pair.features or [None] * len(self.taps)
         readers = [
@@ -73,9 +81,9 @@ class OnCpu:
 
         with self.trunk.scratch.lend() as take:
             wanted = slice(0 if of_x else count, count + count * of_y)
-            stream = Stream(count * len(pair.pictures), team, take, take, wanted)
+            stream = Stream(count * len(pair.pictures), team, take, take, wanted, fp32_blocks)
             layers = [(tap.step, reader) for tap, reader in zip(self.taps, readers, strict=True)]
-            tape = self.trunk.forward(stream, [one.numpy() for one in pair.pictures], layers)
+            tape = self.trunk.forward(stream, [one.numpy(force=True) for one in pair.pictures], layers)
             yield [torch.from_numpy(reader.sums()) for reader in readers], backward
 
 
@@ -155,7 +163,7 @@ class _LocalReader(_Reader):
         else:
             assert isinstance(self.term, Difference)
             self.kernel = distances.differences
-            self.settings = constant(self.term.power), np.full(1, self.trunk.noise, np.float32)
+            self.settings = constant(self.term.power), np.full(1, stream.noise, np.float32)
 
     def _visit(self, values: np.ndarray, where: Where) -> None:
         sides, kept = self._sides(values, where), self.gradients[where]

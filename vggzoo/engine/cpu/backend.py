@@ -72,7 +72,7 @@ class CpuBackend:
     def _normalise(self, views: Sequence[np.ndarray]) -> Maps:
         maps = Maps.empty(np.array([view.shape[:2] for view in views]), len(self.gain))
         for place, view in zip(maps, views, strict=True):
-            rescale(view[:, None], self.gain, self.shift, False, place[:, None])
+            rescale(view[:, None], self.gain, self.shift, place[:, None])
         return maps
 
 

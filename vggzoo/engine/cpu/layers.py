@@ -10,15 +10,16 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from vggzoo.engine.cpu.isa import NumberFormat
+from vggzoo.engine.cpu.isa import NumberFormat, format_of, this_processor
 from vggzoo.engine.cpu.pack import Gains, span_for, winograd_for
 from vggzoo.engine.cpu.pooling import Windows, window, window_weights
 from vggzoo.engine.cpu.simd import BITS, LANES, Array, constant, for_python, vectorised
 from vggzoo.engine.cpu.stream import ALL, Backward, Stage, Stream, Where
 from vggzoo.engine.cpu.tiles import tiles_of_band
 from vggzoo.engine.cpu.winograd import Winograd
-from vggzoo.engine.plan import Convolution, Step
+from vggzoo.engine.plan import Convolution, Step, stride
 
+_NOISE = {"fp32": 1e-5, "int16": 7e-4}
 _LARGE_TILE_BLOCKS = 1, 2, 3  # in the fourth they gain little, and take 85 MB more in fp32
 
 
@@ -28,24 +29,32 @@ class Convolving:
     def __init__(
         self, step: Convolution, earlier: Sequence[Step], gains: Gains, forward: NumberFormat, backward: NumberFormat
     ) -> None:
-        self.step, self.earlier, self.gains, self.numbers = replace(step, pool=False), earlier, gains, backward
-        self.kernel = self._packed(self.step, forward, (), gains)
+        self.step, self.earlier, self.gains = replace(step, pool=False), earlier, gains
+        self.forward, self.backward, self._kernels = forward, backward, dict[NumberFormat, Winograd]()
+
+    def kernel(self, fp32_blocks: int) -> Winograd:
+        """For a pass in which so many of the net's first blocks are not rounded."""
+        numbers = this_processor().fp32 if stride(self.earlier).bit_length() <= fp32_blocks else self.forward
+        if numbers not in self._kernels:
+            self._kernels[numbers] = self._packed(self.step, numbers, (), self.gains)
+        return self._kernels[numbers]
+
+    @cached_property
+    def transposed(self) -> Backward:
+        step, (before, after) = self.step.transposed(), self.gains
+        if self.earlier:
+            return partial(_convolve, self._packed(step, self.backward, _LARGE_TILE_BLOCKS, (1 / after, 1 / before)))
+        weights = (step.weight * after[:, None, None]).permute(2, 3, 0, 1).flatten(0, 1).contiguous()
+        return partial(_convolve_to_colours, weights.numpy())
 
     def _packed(self, step: Convolution, numbers: NumberFormat, large: tuple[int, ...], gains: Gains) -> Winograd:
         span = span_for(step, self.earlier, large)
         assert span
         return winograd_for(step, numbers, span, gains)
 
-    @cached_property
-    def transposed(self) -> Backward:
-        step, (before, after) = self.step.transposed(), self.gains
-        if self.earlier:
-            return partial(_convolve, self._packed(step, self.numbers, _LARGE_TILE_BLOCKS, (1 / after, 1 / before)))
-        weights = (step.weight * after[:, None, None]).permute(2, 3, 0, 1).flatten(0, 1).contiguous()
-        return partial(_convolve_to_colours, weights.numpy())
-
     def __call__(self, stream: Stream) -> Backward:
-        _convolve(self.kernel, stream)
+        _convolve(kernel := self.kernel(stream.fp32_blocks), stream)
+        stream.noise = max(stream.noise, _NOISE[format_of(kernel.filters).name])
         return lambda gradients: self.transposed(gradients)
 
 

@@ -90,8 +90,8 @@ class Maps:
 
 @for_python
 @subroutine
-def rescale(source: np.ndarray, gain: np.ndarray, shift: np.ndarray, add: bool, target: np.ndarray) -> None:
-    """Write source × gain + shift, or add it, between any layouts of (rows, maps, columns, channels).
+def rescale(source: np.ndarray, gain: np.ndarray, shift: np.ndarray, target: np.ndarray) -> None:
+    """Write source × gain + shift between any layouts of (rows, maps, columns, channels).
 
     `gain` and `shift` are by channel. Any further channels are left alone.
     """
@@ -102,8 +102,7 @@ def rescale(source: np.ndarray, gain: np.ndarray, shift: np.ndarray, add: bool, 
                 for channel in range(len(gain)):
                     factor, term = gain[channel], shift[channel]
                     for x in columns:
-                        value = source[y, image, x, channel] * factor + term
-                        target[y, image, x, channel] = target[y, image, x, channel] + value if add else value
+                        target[y, image, x, channel] = source[y, image, x, channel] * factor + term
 
 
 @dataclass(frozen=True)

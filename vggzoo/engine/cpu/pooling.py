@@ -61,8 +61,7 @@ class Pool:
         team.run(halve, zip(source, target, strict=True))
         return target
 
-    def layer(self, noise: float, stream: Stream) -> Backward:
-        """`noise` is the share of a pixel's norm by which rounding may have changed it."""
+    def layer(self, stream: Stream) -> Backward:
         source, wanted, has_backward = stream.last, stream.wanted, bool(stream.count_wanted)
         down, across, channels = self._windows(source.height), self._windows(source.width), source.channels
 
@@ -74,7 +73,7 @@ class Pool:
 
         stream.stages.append(pooled := Stage(len(down.inputs), len(across.inputs), channels, make, down.reads))
         winners = stream.kept(2, channels // LANES, dtype=BITS) if has_backward and self.kind == "max" else None
-        squared_noise = np.full(1, noise**2, np.float32)
+        squared_noise = np.full(1, stream.noise**2, np.float32)
         height, width, roots, inputs = source.height, source.width, None, None
         if has_backward and self.kind == "l2":  # whose gradient is the input × the transposed blur of (gradient / root)
             roots, inputs = pooled, source

@@ -73,8 +73,8 @@ class Vector(Value):
         return total
 
     def exceeds(self, other: "Vector") -> "Integer":
-        """A bit for each lane."""
-        bits = self.builder.bitcast(self.builder.fcmp_ordered(">", self.raw, other.raw), _BITS)
+        """A bit for each lane. A NaN sets it, as torch's ReLU lets the gradient of one through."""
+        bits = self.builder.bitcast(self.builder.fcmp_unordered(">", self.raw, other.raw), _BITS)
         return Integer(self.builder, self.builder.zext(bits, _LONG))
 
     def where(self, bits: "Integer | int") -> "Vector":

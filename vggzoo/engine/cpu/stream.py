@@ -45,6 +45,10 @@ class Stage:
     """Whether its ring holds all rows, for the backward pass."""
     ring: np.ndarray = field(init=False)
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
     def __getitem__(self, where: Where) -> np.ndarray:
         rows, maps, columns = where
         start = rows.start % len(self.ring)
@@ -61,6 +65,10 @@ class Stream:
     """For what the backward pass needs."""
     wanted: slice = field(default_factory=lambda: slice(0))
     """The maps that will have a backward pass."""
+    fp32_blocks: int = 0
+    """How many of the net's first blocks compute in fp32, whatever its number format."""
+    noise: float = 0
+    """More than the share of a pixel's norm by which rounding has changed the last stage."""
     stages: list[Stage] = field(default_factory=list)
 
     @property

@@ -7,13 +7,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import nn
 
-from vggzoo.engine.cpu.isa import NumberFormat, this_processor
+from vggzoo.engine.cpu.isa import NumberFormat
 from vggzoo.engine.cpu.layers import Convolving, rectifying
 from vggzoo.engine.cpu.ops import Allocator, Scratch, allocate, rescale
 from vggzoo.engine.cpu.pack import balanced, kernel_for, span_for
@@ -31,8 +32,8 @@ _GROUP_PIXELS = 2**19  # maps that go together share each reading of the weights
 _HUGE_PIXELS = 2**20  # with more, a group's memory is too much for each thread to have one
 _MOST_KEPT = 2**30
 _SCRATCH = WeakValueDictionary[str, Scratch]()  # one for all trunks, which goes with the last
-_NOISE = {"fp32": 1e-5, "int16": 7e-4}
-"""More than the share of a pixel's norm by which rounding changes it."""
+FP32_BLOCKS_FOR_A_GRADIENT = 2
+"""In a smooth picture, their pooling windows' pixels differ by less than int16's rounding, which would pick winners."""
 
 
 def can_stream(step: Step, channels: int) -> bool:
@@ -45,31 +46,31 @@ def can_stream(step: Step, channels: int) -> bool:
 class CpuTrunk:
     """The steps of a plan, packed. A tap is a `Layer` that reads the output of a step, or with −1 the net's input."""
 
-    def __init__(self, plan: Plan, numbers: NumberFormat, forward_in_fp32: bool = False) -> None:
+    def __init__(self, plan: Plan, numbers: NumberFormat) -> None:
         self.plan, self.numbers, self.scratch = plan, numbers, _SCRATCH.setdefault("", Scratch(_MOST_KEPT))
         self.units: dict[int, np.ndarray] = {-1: (np.arange(LANES) < len(plan.gain)).astype(np.float32)}
         """By step, what its channels must be multiplied by to give the net's. Those that fill up a panel have 0."""
         self._layers: list[list[Layer]] = []
         self._convolutions: list[Convolving] = []
-        self.noise = _NOISE["fp32" if forward_in_fp32 else numbers.name]
         for index, (step, forward, gains, channels) in enumerate(balanced(plan, numbers)):
             self.units[index] = (np.arange(len(gains[1])) < channels) / gains[1].numpy()
             if isinstance(step, Convolution):
-                forward = this_processor().fp32 if forward_in_fp32 else forward
                 self._convolutions.append(convolving := Convolving(step, plan.steps[:index], gains, forward, numbers))
-                relu, pooling = partial(rectifying, True), partial(Pool("max", False).layer, self.noise)
+                relu, pooling = partial(rectifying, True), Pool("max", False).layer
                 self._layers.append([convolving, *[relu] * step.relu, *[pooling] * step.pool])
             elif isinstance(step, nn.ReLU):
                 self._layers.append([partial(rectifying, False)])
             else:
                 pool = kernel_for(step, numbers, None, gains)
                 assert isinstance(pool, Pool)
-                self._layers.append([partial(pool.layer, self.noise)])
+                self._layers.append([pool.layer])
 
-    def prepare_backward(self) -> None:
-        """Pack the transposed filters now, and not in each thread that is the first to need them."""
+    def prepare(self, fp32_blocks: int, backward: bool) -> None:
+        """Pack the filters for such a pass now, and not in each thread that is the first to need them."""
         for convolving in self._convolutions:
-            convolving.transposed  # noqa: B018
+            convolving.kernel(fp32_blocks)
+            if backward:
+                convolving.transposed  # noqa: B018
 
     def forward(self, stream: Stream, pictures: Sequence[np.ndarray], taps: Iterable[tuple[int, Layer]]) -> "Tape":
         """`pictures` are batches, (n, channels, height, width), whose maps are to lie side by side."""
@@ -80,7 +81,7 @@ class CpuTrunk:
             values.fill(0)
             for batch in pictures:
                 place, start = values[:, start : start + len(batch)], start + len(batch)
-                rescale(side_by_side(batch)[where], plan.gain, plan.shift, False, place)
+                rescale(side_by_side(batch)[where], plan.gain, plan.shift, place)
 
         layers: list[list[Layer]] = [*map(list, self._layers), []]
         for index, tap in taps:
@@ -88,43 +89,62 @@ class CpuTrunk:
         stream.stages.append(Stage(height, width, LANES, read))
         backwards = [layer(stream) for step in (layers[-1], *layers[:-1]) for layer in step]
         stream.run()
-        return Tape(backwards, (stream.last.height, stream.last.width, stream.last.channels), plan.gain)
+        return Tape(backwards, stream.last.shape, plan.gain)
 
-    def maps(self, x: np.ndarray, outputs: Sequence[np.ndarray], with_backward: bool) -> Callable[..., None]:
+    def maps(
+        self, x: np.ndarray, outputs: Sequence[np.ndarray], fp32_blocks: int, backward: bool
+    ) -> list["BackwardPart"]:
         """Fill the plan's `outputs` from `x`. All are (n, channels, height, width), in any layout.
 
-        Returns the backward pass: from a gradient for each output, or None, it fills an array with that of `x`.
+        Returns the backward pass in parts: from each output to the one before it, and from the first to `x`.
         """
-        pixels, given = x.shape[2] * x.shape[3], list[np.ndarray | None]()
-        groups, tapes = groups_of(len(x), pixels), {}
+        self.prepare(fp32_blocks, backward)
+        pixels, steps = x.shape[2] * x.shape[3], self.plan.outputs
+        units = [self.units[step][: one.shape[1]] for step, one in zip(steps, outputs, strict=True)]
 
-        def tap(at: int, group: slice, stream: Stream) -> Backward:
-            units = self.units[self.plan.outputs[at]][: outputs[at].shape[1]]
-            stream.last.visitors.append(_writing(side_by_side(outputs[at][group]), units))
+        def forward(group: slice, team: Team) -> list[Tape]:
+            shapes = []
 
-            def add(gradients: Stream) -> None:
-                if (gradient := given[at]) is not None:
-                    source, gain = side_by_side(gradient[group]), units * BOOST
-                    gradients.last.visitors.append(lambda part, to: rescale(source[to], gain, 0 * gain, True, part))
+            def tap(at: int, stream: Stream) -> Backward:
+                stream.last.visitors.append(_writing(side_by_side(outputs[at][group]), units[at]))
+                shapes.append(stream.last.shape)
+                return _cut
 
-            return add
-
-        def forward(group: slice, team: Team) -> None:
-            taps = [(index, partial(tap, at, group)) for at, index in enumerate(self.plan.outputs)]
             with self.scratch.lend() as take:
-                stream = Stream(len(x[group]), team, take, allocate, ALL if with_backward else slice(0))
-                tapes[group.start] = self.forward(stream, [x[group]], taps)
+                stream = Stream(len(x[group]), team, take, allocate, ALL if backward else slice(0), fp32_blocks)
+                whole = self.forward(stream, [x[group]], [(step, partial(tap, at)) for at, step in enumerate(steps)])
+            parts = [list(part) for is_cut, part in groupby(whole.backwards, lambda one: one is _cut) if not is_cut]
+            return list(map(Tape, parts, shapes, [self.plan.gain, *(1 / one for one in units)]))
 
-        def backward(gradients: Sequence[np.ndarray | None], of_x: np.ndarray) -> None:
-            def of_group(group: slice, team: Team) -> None:
-                with self.scratch.lend() as take:
-                    tapes[group.start].backward(of_x[group], team, take)
+        groups = groups_of(len(x), pixels)
+        tapes = zip(*in_groups(forward, groups, pixels), strict=True)
+        return [partial(self._back, groups, pixels, *each) for each in zip(tapes, units, strict=True)]
 
-            given[:] = gradients
-            in_groups(of_group, groups, pixels)
+    def _back(
+        self,
+        groups: list[slice],
+        pixels: int,
+        tapes: Sequence["Tape"],
+        units: np.ndarray,
+        given: np.ndarray,
+        wanted: np.ndarray,
+    ) -> None:
+        def of_group(group: slice, team: Team) -> None:
+            def start(values: np.ndarray, where: Where) -> None:
+                rescale(side_by_side(given[group])[where], units * BOOST, 0 * units, values)
 
-        in_groups(forward, groups, pixels)
-        return backward
+            with self.scratch.lend() as take:
+                tapes[groups.index(group)].backward(wanted[group], team, take, [start])
+
+        in_groups(of_group, groups, pixels)
+
+
+BackwardPart = Callable[[np.ndarray, np.ndarray], None]
+"""From the gradient of one batch of maps, it fills that of an earlier one."""
+
+
+def _cut(_: Stream) -> None:
+    """Marks an output's place on a tape."""
 
 
 @dataclass(frozen=True)
@@ -135,11 +155,12 @@ class Tape:
     shape: tuple[int, int, int]
     """The height, width and channels of the last stage."""
     gain: np.ndarray
+    """What the first stage's channels were multiplied by."""
 
-    def backward(self, gradient: np.ndarray, team: Team, take: Allocator) -> None:
-        """Fill `gradient`, (wanted maps, channels, height, width), from what the taps add on the way."""
+    def backward(self, gradient: np.ndarray, team: Team, take: Allocator, starts: Sequence[Visitor] = ()) -> None:
+        """Fill `gradient`, (wanted maps, channels, height, width), from what the `starts` and the taps add."""
         stream = Stream(len(gradient), team, take, take)
-        stream.stages.append(Stage(*self.shape, lambda stage, where, _: stage[where].fill(0)))
+        stream.stages.append(Stage(*self.shape, lambda stage, where, _: stage[where].fill(0), visitors=[*starts]))
         for backward in reversed(self.backwards):
             backward(stream)
         stream.last.visitors.append(_writing(side_by_side(gradient), self.gain / BOOST))
@@ -163,4 +184,4 @@ def side_by_side(batch: np.ndarray) -> np.ndarray:
 
 
 def _writing(target: np.ndarray, gain: np.ndarray) -> Visitor:
-    return lambda values, where: rescale(values, gain, 0 * gain, False, target[where])
+    return lambda values, where: rescale(values, gain, 0 * gain, target[where])
