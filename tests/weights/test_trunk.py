@@ -141,7 +141,7 @@ def test_features_only_fetches_the_trunk_into_its_cache_dir(kind, hub, model, tm
 def test_the_trunk_never_stands_in_for_the_whole(hub, model, monkeypatch):
     load_trunk("hf-hub:me/net")
     assert not list(hub.home.rglob("*.safetensors"))
-    with monkeypatch.context() as patch, pytest.raises(WeightsError, match="not in the cache"):
+    with monkeypatch.context() as patch, pytest.raises(WeightsError, match=r"is set\)\. Only its convolutions are"):
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         load_model("hf-hub:me/net")
     assert_close(load_model("hf-hub:me/net")(X), model(X))

@@ -25,6 +25,7 @@ from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
+    OfflineModeIsEnabled,
     RevisionNotFoundError,
 )
 from huggingface_hub.utils import parse_ratelimit_headers
@@ -74,9 +75,14 @@ def find(
     """The file in the cache, if the Hub need not or cannot be asked. There, one of the `substitutes` will do too."""
     repo, _, revision = hub.partition("@")
     cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
+
+    def first_cached(*names: str) -> Path | None:
+        looked_up = (try_to_load_from_cache(repo, name, cache, revision or None) for name in names)
+        return next((Path(path) for path in looked_up if isinstance(path, str)), None)
+
     with explained(repo, "download"):
-        looked_up = (try_to_load_from_cache(repo, name, cache, revision or None) for name in (*filenames, *substitutes))
-        cached = next((Path(path) for path in looked_up if isinstance(path, str)), None)
+        cached, trunk = first_cached(*filenames, *substitutes), first_cached(*(one + TRUNK_SUFFIX for one in filenames))
+    with explained(repo, "download", has_trunk=bool(trunk)):
         if cached and re.fullmatch("[0-9a-f]{40}", revision):
             return cached
         for name in filenames:
@@ -118,7 +124,7 @@ def refusal_in(error: BaseException | None) -> HfHubHTTPError | None:
 
 
 @contextmanager
-def explained(repo: str, action: str) -> Iterator[None]:
+def explained(repo: str, action: str, has_trunk: bool = False) -> Iterator[None]:
     """Turn what the Hub's client raises, while it tries to "download" or "upload" `repo`, into a short message."""
     try:
         yield
@@ -132,9 +138,15 @@ def explained(repo: str, action: str) -> Iterator[None]:
         if refusal := refusal_in(error):
             status, why = refusal.response.status_code, _why(refusal, action)
             raise WeightsError(f"Cannot {action} {repo}: the Hub answered {status}. {why}") from error
-        cache = "It is not in the cache either. Connect once, or point HF_HOME at a cache that holds it."
+        cause = "HF_HUB_OFFLINE is set" if isinstance(error, OfflineModeIsEnabled) else first_line(error)
+        lack = (
+            "Only its convolutions are cached, and this needs the whole net"
+            if has_trunk
+            else "It is not in the cache either"
+        )
+        cache = f"{lack}. Connect once, or point HF_HOME at a cache that holds it."
         raise WeightsError(
-            f"Cannot reach {constants.ENDPOINT} to {action} {repo} ({first_line(error)}). "
+            f"Cannot reach {constants.ENDPOINT} to {action} {repo} ({cause}). "
             + (cache if action == "download" else "Check the network, and try again.")
         ) from error
 
