@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Generic
 
@@ -98,7 +99,7 @@ class Job(ABC, Generic[R]):
     def _fill(self, work: Work, ranks: Ranks, progress: Progress) -> tuple[list[Filled], list[Record]]:
         contents: Mapping[Path, Content] = contents_by_file(work.items)
         hashes = (item.sha256(contents).hex() for item in work.items)
-        self._continue(work, dict(zip(work.paths, hashes, strict=True)))
+        remember = self._continue(work, dict(zip(work.paths, hashes, strict=True)))
         self._begin()
         kept, filled, skipped = list(range(len(work.items))), list[Filled](), list[Record]()
 
@@ -110,6 +111,8 @@ class Job(ABC, Generic[R]):
 
         for file in work.files:
             one = fill(file, [work.items[at] for at in kept], contents, ranks, self.strict or work.strict, count)
+            if not filled:
+                remember()
             skipped += ({"path": work.paths[kept[at]], "reason": reason} for at, reason in one.skipped.items())
             kept, contents = [kept[at] for at in one.kept], one.contents
             filled.append(replace(one, kept=kept))
@@ -117,8 +120,11 @@ class Job(ABC, Generic[R]):
             self._note("Skipped {path}: {reason}.".format(**picture))
         return filled, skipped
 
-    def _continue(self, work: Work, hashes: dict[str, str]) -> None:
-        """Refuse other DATA, or else remember this. `hashes` are by each picture's path."""
+    def _continue(self, work: Work, hashes: dict[str, str]) -> Callable[[], None]:
+        """Refuse other DATA, or else remember this. `hashes` are by each picture's path.
+
+        Results that are to be overwritten keep their mark. Call what is returned once new rows have replaced them.
+        """
         mark, sides = _mark(self.out, self.NAME), [side.resolve() for side in (work.data, work.against) if side]
         has_results = any(self.out.glob("[!.]*.*")) or any(self.out.glob("views/*.npy"))
         if has_results and not self.overwrite and (earlier := _earlier(mark)):
@@ -139,7 +145,11 @@ class Job(ABC, Generic[R]):
         by_folder = {PurePosixPath(path).parent.parts[:2]: path for path in paths}
         chosen = {path: hashes[path] for path in (*paths[:: -(-len(paths) // _PICTURES_KEPT)], *by_folder.values())}
         places = dict(zip(_SIDES, map(str, sides), strict=False))
-        write_text(mark, json.dumps({**places, "pictures": chosen}) if sides else "")
+        remember = partial(write_text, mark, json.dumps({**places, "pictures": chosen}) if sides else "")
+        if has_results and self.overwrite:
+            return remember
+        remember()
+        return _ignore
 
 
 def default_folder(data: Path, settings: object) -> Path:
@@ -201,7 +211,9 @@ def _is_same(before: Path, kept: dict[str, str], data: Path, hashes: dict[str, s
         places = (data, data.parent)[: 1 + data.is_file()]
         if before in places or (before.is_absolute() and before.exists()):
             return before in places
-        return before.name in [place.name for place in places] and not (kept and kept.keys().isdisjoint(hashes))
+        ending = before.parts[-1:] if before.is_absolute() else before.parts
+        is_named_so = any(place.parts[-len(ending) :] == ending for place in places)
+        return is_named_so and not (kept and kept.keys().isdisjoint(hashes))
     unchanged = sum(hashes.get(path) == sha256 for path, sha256 in kept.items())
     is_another_list = data.is_file() and data.name != before.name
     if data == before:  # unless another data set has taken its place

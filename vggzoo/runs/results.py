@@ -97,7 +97,7 @@ class ComparisonResults(Results, frozen=True, kw_only=True, tag="compare"):
     complete: bool
     """Whether the means cover every picture of A and B: none is `skipped` or `unpaired`."""
     against: str
-    """The folder of B. In the file, only its last name."""
+    """The folder of B. In the file, it and `data` have only as many last names as tell them apart."""
     pairs: int
     computed: int
     """The distances that this run did not find in the folder."""
@@ -201,7 +201,7 @@ def shareable(results: R) -> tuple[R, Callable[[str], Path]]:
     files = {name: path for path, name in short.items()}
     shared = _each_picture(plain, lambda path: short.get(path, path)) | {"data": root.name}
     if isinstance(results, ComparisonResults):
-        shared["against"] = Path(results.against).name
+        shared["data"], shared["against"] = endings(results.data, results.against)
     return convert(shared, type(results)), lambda path: root / files.get(path, path)
 
 
@@ -213,13 +213,18 @@ def _each_picture(value: Any, change: Callable[[str], Any], key: str = "") -> An
     return change(value) if key in _PICTURE_KEYS and isinstance(value, str) else value
 
 
-def _shortened(paths: Iterable[str]) -> dict[str, str]:
-    """As few of each path's last names as tell them all apart, and at least a folder's and the file's."""
+def _shortened(paths: Iterable[str], depth: int = 2) -> dict[str, str]:
+    """As few of each path's last names as tell them all apart, and at least `depth`."""
     parts = {path: Path(path).parts[1:] for path in paths}
-    depth, deepest = 2, max(map(len, parts.values()), default=0)
+    deepest = max(map(len, parts.values()), default=0)
     while depth < deepest and len({own[-depth:] for own in parts.values()}) < len(parts):
         depth += 1
     return {path: "/".join(own[-depth:]) for path, own in parts.items()}
+
+
+def endings(*paths: str) -> list[str]:
+    """The shortest that tell these absolute paths apart."""
+    return list(map(_shortened(paths, 1).__getitem__, paths))
 
 
 def short_path(path: str) -> str:
