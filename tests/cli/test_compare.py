@@ -22,7 +22,7 @@ import vggzoo
 from tests.perceptual.references import authors_dists, authors_lpips
 from tests.pictures import lines, results
 from tests.plain import noise
-from vggzoo.data.images import Reading
+from vggzoo.data.pair_reading import PairReading
 from vggzoo.perceptual import compare as job
 
 SIZES = {"0": (33, 47), "1": (33, 47), "2": (40, 32), "deep/3": (33, 47)}
@@ -116,7 +116,7 @@ def test_what_is_left_out_is_named_in_every_form(compare, a, b, out, tmp_path):
     stored, page = results(out), (out / "report.html").read_text()
     assert (stored["complete"], stored["pairs"], len(stored["skipped"]), len(stored["unpaired"])) == (False, 2, 3, 1)
     assert "LPIPS of only 2 pairs" in page and "=&lt;script&gt;&amp;.png" in page and "<script" not in page
-    assert tmp_path.name not in page + json.dumps(stored)
+    assert "Skipped pairs: 3" in page and tmp_path.name not in page + json.dumps(stored)
 
     outcome = compare("--json")
     left_out = {row["path"]: row["reason"] for row in map(json.loads, outcome.out.splitlines()) if row["lpips"] is None}
@@ -183,15 +183,16 @@ def test_it_resumes_and_notices_a_change_on_either_side(compare, a, b, out, monk
 
 
 def test_a_file_of_b_that_changes_while_it_is_read_ends_with_its_own_row(compare, a, b, out, monkeypatch):
-    def read_then_change(reading, file, turns=count(), image=Reading.image):  # noqa: B008
-        if file == b / "0.png" and not next(turns):
-            kept = file.read_bytes()
-            picture = image(reading, save(file, noise(33, 47, 99)))
-            file.write_bytes(kept)
-            return picture
-        return image(reading, file)
+    def read_then_change(reading, files, *least, turns=count(), pair=PairReading.pair):  # noqa: B008
+        if files[1] == b / "0.png" and not next(turns):
+            kept = files[1].read_bytes()
+            save(files[1], noise(33, 47, 99))
+            pictures = pair(reading, files, *least)
+            files[1].write_bytes(kept)
+            return pictures
+        return pair(reading, files, *least)
 
-    monkeypatch.setattr(Reading, "image", read_then_change)
+    monkeypatch.setattr(PairReading, "pair", read_then_change)
     compare()
     assert lines(out / "index.jsonl")[0]["lpips"] == pytest.approx(by_lpips(a / "0.jpg", b / "0.png"), abs=1e-3)
 
@@ -215,6 +216,34 @@ def test_two_ranks_equal_one_with_out_inside_a(compare, a, b, out):
     ranks = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout.splitlines()
     assert list(map(json.loads, ranks)) == [pytest.approx(json.loads(line), abs=1e-7) for line in alone]
     assert compare("--json").out.splitlines() == alone
+
+
+def test_a_resumed_run_still_names_a_rotation_on_one_side(compare, b):
+    turn = Image.Exif()
+    turn[ExifTags.Base.Orientation] = 3
+    save(b / "1.png", noise(33, 47), exif=turn)
+    for _ in range(2):
+        assert 'rotations differ, compared after turning them upright: 1 ("1.jpg")' in compare().out
+
+
+def test_a_failed_overwrite_leaves_the_results_under_their_own_mark(compare, b, tmp_path):
+    compare()
+    other = save(tmp_path / "other/0.png", noise(50, 50)).parent
+    compare("--overwrite", sides=(other, b), status=2)
+    assert "4 distances reused" in compare().out
+
+
+def test_folders_of_one_name_are_told_apart_and_a_twin_in_exr_is_ignored(compare, tmp_path, out):
+    sides = [save(tmp_path / side / "test/0.png", noise(32, 32)).parent for side in ("ours", "data")]
+    (sides[0] / "0.exr").write_bytes(b"v/1")
+    assert "ours/test/0.png against data/test/0.png: 1 pair." in compare(sides=sides).out
+    assert (results(out)["data"], results(out)["against"]) == ("ours/test", "data/test")
+    (out / ".vggzoo-compare").unlink()
+    assert "other DATA, ours/test against data/test" in compare(sides=sides[::-1], status=2).err
+
+
+def test_the_help_speaks_of_pairs(vggzoo_cli):
+    assert "DATA" not in vggzoo_cli("compare", "--help").out and "other DATA" in vggzoo_cli("extract", "--help").out
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from vggzoo.cli.options import Flags, Out, with_flags
+from vggzoo.cli.options import Flags, with_flags
 from vggzoo.cli.terminal import counting, note, say, spreadsheet_text
 from vggzoo.errors import SettingError
 
@@ -17,7 +17,16 @@ if TYPE_CHECKING:
     from vggzoo.runs.results import ComparisonResults, Entry
 
 
-@with_flags("images_folder", "path_column", "label_column", "split_column", "group_column")
+@with_flags(
+    "images_folder",
+    "path_column",
+    "label_column",
+    "split_column",
+    "group_column",
+    strict="Stop at an unpaired file or a pair that cannot be compared, rather than leave it out.",
+    overwrite="Replace the results in --out for another A or B.",
+    pixel_range="For more than 8 bits, such as 0,4095.  [default: 0,65535; for floats 0,1 or -1,1 or 0,255]",
+)
 def compare(
     flags: Flags,
     a: Annotated[Path, Argument(help="A picture, or a folder of them.")],
@@ -26,7 +35,9 @@ def compare(
         list[str] | None,
         Option(metavar="lpips|dists", help="May be repeated. The first ranks the pairs.  [default: lpips]"),
     ] = None,
-    out: Out = None,
+    out: Annotated[
+        Path | None, Option(help="The run's folder.  [default: one under runs/ for two folders, none for two pictures]")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each pair.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a table with a row for each pair.")] = False,
 ) -> None:
@@ -55,7 +66,7 @@ def compare(
     folder = out or default_folder(a, ["compare", str(existing(b).resolve()), *flags.reading])
     job = Comparison(a, folder, b, metric or ["lpips"], **flags.for_job())
     if keeps_folder:
-        with counting("Comparing") as progress:
+        with counting("Comparing", unit="pairs") as progress:
             job.run(progress, report, note)
     else:
         with TemporaryDirectory() as scratch:

@@ -4,11 +4,12 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Context, Option
 
@@ -84,12 +85,22 @@ class Flags:
         return same | {"command": command, "pixel_range": self.black_and_white, "options": self.list_options}
 
 
-def with_flags(*but: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the shared flags, but for those named, as its parameter `flags`. Typer cannot share any."""
+def with_flags(*but: str, **helps: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the shared flags, but for those named, as its parameter `flags`. Typer cannot share any.
+
+    `helps` take the place of the help of the flags that they name.
+    """
+
+    def reworded(flag: Parameter) -> Parameter:
+        if flag.name not in helps:
+            return flag
+        kind, option = map(copy, get_args(flag.annotation))
+        option.help = helps[flag.name]
+        return flag.replace(annotation=Annotated[kind, option])
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         _, *own = signature(command).parameters.values()
-        shared = [flag for flag in signature(Flags).parameters.values() if flag.name not in but]
+        shared = [reworded(flag) for flag in signature(Flags).parameters.values() if flag.name not in but]
 
         @wraps(command, assigned=("__name__", "__doc__"))
         def run(**given: Any) -> None:

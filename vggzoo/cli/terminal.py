@@ -41,24 +41,24 @@ class _Pace(ProgressColumn):
         if not (done > 0 and seconds and task.total):
             return Text("")
         shown = seconds if task.finished else (task.total - task.completed) * seconds / done
-        return Text(f"{done / seconds:,.1f} images/s {timedelta(seconds=round(shown))}")
+        return Text(f"{done / seconds:,.1f} {task.fields.get('unit', 'images')}/s {timedelta(seconds=round(shown))}")
 
 
 def progress_bar() -> Progress:
-    """A bar that counts images, with their rate and the time left. A task may have a field `resumed_at`."""
+    """A bar that counts images, with their rate and the time left. A task may have fields `resumed_at` and `unit`."""
     title = TextColumn("{task.description}", markup=False)
     return Progress(title, BarColumn(), MofNCompleteColumn(), _Pace(), console=stderr, redirect_stdout=False)
 
 
 @contextmanager
-def counting(title: str, wanted: bool = True) -> Iterator[Callable[[int, int], None]]:
+def counting(title: str, wanted: bool = True, unit: str = "images") -> Iterator[Callable[[int, int], None]]:
     """A function to tell how many images are done, and of how many. The bar shows from then until they all are."""
     bar = progress_bar()
-    task = bar.add_task(title, start=False)
+    task = bar.add_task(title, start=False, unit=unit)
 
     def advance(done: int, total: int) -> None:
         if not done:
-            bar.reset(task)
+            bar.reset(task, unit=unit)
         bar.update(task, total=total, completed=done)
         if done == total:
             stop()

@@ -29,13 +29,31 @@ _KNOTS = 65  # a side of the table: the most that Pillow allows
 
 def to_srgb(image: Image.Image, tags: Mapping[Any, Any]) -> Image.Image:
     """Apply the header's colour tags and fill transparency. To save memory, `image` may be changed and returned."""
-    if not image.has_transparency_data:
-        return _apply_tags(image, tags)
-    grey = image.mode in _GREY_MODES
-    image = _in_mode(image, "LA" if grey else "RGBA")
-    seen, alpha = _apply_tags(image, tags), image.getchannel("A")
-    seen.paste("black" if _is_lost_on_white(seen, alpha) else "white", mask=ImageChops.invert(alpha))
+    seen, alpha = with_alpha_apart(image, tags)
+    if alpha:
+        seen.paste("black" if _is_lost_on_white(seen, alpha) else "white", mask=ImageChops.invert(alpha))
     return seen
+
+
+def with_alpha_apart(image: Image.Image, tags: Mapping[Any, Any]) -> tuple[Image.Image, Image.Image | None]:
+    """As `to_srgb`, but transparency is not filled."""
+    if not image.has_transparency_data:
+        return _apply_tags(image, tags), None
+    image = _in_mode(image, "LA" if image.mode in _GREY_MODES else "RGBA")
+    return _apply_tags(image, tags), image.getchannel("A")
+
+
+def conversion(image: Image.Image, tags: Mapping[Any, Any]) -> Any:
+    """The profile or the code points that the colours are converted from. None if they are sRGB already."""
+    if "cicp" in tags:
+        primaries, transfer = tags["cicp"]
+        return tags["cicp"] if primaries in _PRIMARIES or transfer in (_LINEAR, _PQ, _HLG) else None
+    profile = tags.get("icc_profile")
+    return profile if profile and _transform(profile, _colour_mode(image)) else None
+
+
+def _colour_mode(image: Image.Image) -> str:
+    return "L" if image.mode in _GREY_MODES else "CMYK" if image.mode == "CMYK" else "RGB"
 
 
 def _is_lost_on_white(colours: Image.Image, alpha: Image.Image) -> bool:
@@ -48,11 +66,10 @@ def _is_lost_on_white(colours: Image.Image, alpha: Image.Image) -> bool:
 
 
 def _apply_tags(image: Image.Image, tags: Mapping[Any, Any]) -> Image.Image:
-    if "cicp" in tags:
-        return _apply_cicp(_in_mode(image, "RGB"), *tags["cicp"])
-    profile = tags.get("icc_profile")
-    mode = "L" if image.mode in _GREY_MODES else "CMYK" if image.mode == "CMYK" else "RGB"
-    transform = _transform(profile, mode) if profile else None
+    source, mode = conversion(image, tags), _colour_mode(image)
+    if source and "cicp" in tags:
+        return _in_mode(image, "RGB").filter(_table(*source))
+    transform = _transform(source, mode) if source else None
     if transform is None:
         return _in_mode(image, "RGB")
     image = _in_mode(image, mode)
@@ -76,15 +93,9 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return transform if max(change.tobytes()) > _ROUNDING else None
 
 
-def _apply_cicp(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
-    """A file may name its colours by the code points of ITU-T H.273, in place of an ICC profile."""
-    if primaries not in _PRIMARIES and transfer not in (_LINEAR, _PQ, _HLG):
-        return image
-    return image.filter(_table(primaries, transfer))
-
-
 @lru_cache(maxsize=4)
 def _table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
+    """A file may name its colours by the code points of ITU-T H.273, in place of an ICC profile."""
     signal = np.indices((_KNOTS,) * 3)[::-1].reshape(3, -1) / (_KNOTS - 1)  # red changes fastest
     to_xyz = _to_xyz(_PRIMARIES.get(primaries, _SRGB))
     light = np.linalg.solve(_to_xyz(_SRGB), to_xyz) @ _light(signal, transfer, luminance=to_xyz[1])

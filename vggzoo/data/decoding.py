@@ -17,7 +17,7 @@ from pkgutil import resolve_name
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image, ImageChops, ImageFile
 
 from vggzoo.data import colour, rasters, tiff
 from vggzoo.data.header import MAX_PIXELS, UPRIGHT, Orientation, Refusal, check_samples, check_stored, orientation_of
@@ -87,6 +87,16 @@ class Decoded(NamedTuple):
     """The part that is the picture: a decoder that reduces it rounds the size up."""
 
 
+class Unfilled(NamedTuple):
+    """A picture that is upright and in sRGB, and not yet laid over a ground."""
+
+    colours: Image.Image
+    clear: Image.Image | None
+    """The inverse of its alpha. None if it is opaque throughout."""
+    conversion: object
+    turn: Orientation
+
+
 class Picture:
     """A source whose size is known and within the limits, and whose pixels are not yet decoded."""
 
@@ -117,10 +127,31 @@ class Picture:
 
     def extent(self) -> Extent:
         """Of a picture that has an `unstated_kind`."""
+        return self._raster().extent()
+
+    def bulk(self) -> Extent:
+        """Of a picture that has an `unstated_kind`."""
+        return self._raster().bulk()
+
+    def _raster(self) -> Raster:
         stored = self._take_header()
         assert isinstance(stored, Raster)
         self._make_room(stored)
-        return stored.extent()
+        return stored
+
+    def has_more_frames(self) -> bool:
+        header = self._take_header()
+        return header.has_more_frames() if isinstance(header, Raster) else rasters.has_more_frames(header)
+
+    def unfilled(self, ranges: Ranges, check: rasters.Check) -> Unfilled:
+        stored = self._take_header()
+        self._make_room(stored)
+        image = stored.eight_bits(ranges, check) if isinstance(stored, Raster) else self._pixels(stored, 1)
+        conversion, turn = colour.conversion(image, stored.info), _orientation(stored)
+        image, alpha = colour.with_alpha_apart(image, stored.info)
+        image.info = {}
+        clear = turn.image(ImageChops.invert(alpha)) if alpha else None
+        return Unfilled(turn.image(image), clear if clear and clear.getbbox() else None, conversion, turn)
 
     def decode(self, *, as_stored: bool, ranges: Ranges | None, reduction: int = 1) -> Decoded:
         """`reduction` is 1 or, where the picture is reducible, 2, 4 or 8."""
@@ -175,7 +206,7 @@ def opened(source: Source) -> Iterator[Picture]:
 def is_picture(path: str) -> bool:
     """By its extension or else its first bytes. A kind that we cannot read counts, so that it is reported, not lost."""
     suffix = _suffix(path)
-    if suffix in _READ or suffix in _CAMERA_RAW or suffix in _NOT_READ:
+    if suffix in _READ or is_unsupported(path):
         return True
     if suffix == _VIDEO_THUMBNAIL:
         return False
@@ -186,6 +217,11 @@ def is_picture(path: str) -> bool:
         return not os.path.splitext(path)[1]  # noqa: PTH122
     except (OSError, Refusal):
         return False
+
+
+def is_unsupported(path: str) -> bool:
+    """Whether its extension is that of a kind of picture that we cannot read."""
+    return _suffix(path) in _CAMERA_RAW or _suffix(path) in _NOT_READ
 
 
 def may_be_deep(source: Source) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vggzoo.data.datasets import existing
+from vggzoo.data.decoding import is_unsupported
 from vggzoo.data.files import paths_of, pictures_and_tables
 from vggzoo.data.samples import composed, first_few
 from vggzoo.errors import DataError
@@ -42,7 +43,7 @@ def pair_up(a: Path, b: Path) -> Pairing:
     alike: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, names in enumerate(sides):
         for name in names:
-            alike[composed(_stem(name).casefold())][side].append(name)
+            alike[_likeness(name)][side].append(name)
     for in_a, in_b in alike.values():
         if pairs := next(_one_to_one(in_a, in_b), None):
             pairing.pairs.extend(pairs)
@@ -63,13 +64,19 @@ def pair_up(a: Path, b: Path) -> Pairing:
 
 
 def _names(folder: Path, other: Path) -> list[str]:
-    """Without those of the `other` folder, if it lies inside."""
+    """Without those of the `other` folder, if it lies inside, or those in an unsupported format beside a twin."""
     pictures, root, inner = pictures_and_tables(folder)[0], folder.resolve(), other.resolve()
     if root in inner.parents:
         pictures = {parts: own for parts, own in pictures.items() if not root.joinpath(*parts).is_relative_to(inner)}
     if not pictures:
         raise DataError(f"There are no pictures in {folder}. Give two pictures or two folders of them.")
-    return paths_of(pictures)
+    names = paths_of(pictures)
+    readable = {_likeness(name) for name in names if not is_unsupported(name)}
+    return [name for name in names if not (is_unsupported(name) and _likeness(name) in readable)]
+
+
+def _likeness(name: str) -> str:
+    return composed(_stem(name).casefold())
 
 
 def _stem(name: str) -> str:
@@ -78,6 +85,8 @@ def _stem(name: str) -> str:
 
 def _one_to_one(in_a: list[str], in_b: list[str]) -> Iterator[list[tuple[str, str]]]:
     """The ways to give each of some like names its own partner. To pair only some of them would be a guess."""
+    # Ever stricter keys: none, which pairs one name with one; the stem in its own case; that with the extension; and
+    # the exact spelling. A key serves if it tells all of a side's names apart, and both sides have the same keys.
     for key in (lambda _: "", _stem, composed, str):
         ours, theirs = ({key(name): name for name in names} for names in (in_a, in_b))
         if ours.keys() == theirs.keys() and len(ours) == len(in_a) == len(in_b):

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageMode
+from PIL import ExifTags, Image, ImageMode, ImageSequence
 
 from vggzoo.data import ranges
 from vggzoo.data.header import UPRIGHT, Orientation, orientation_of
@@ -19,6 +19,12 @@ from vggzoo.data.ranges import Extent, Ranges
 DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 HEADER_BYTES = 1 << 16
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_BULK_SAMPLES = 256  # each way, at least
+LESSER_PAGE = 0b101
+"""The bits of a TIFF page's subfile type that mark a reduced copy or a mask."""
+
+Check = Callable[[np.ndarray, float, float], None]
+"""Is shown a picture's samples, and the values of black and white."""
 
 
 @dataclass
@@ -35,6 +41,7 @@ class Raster:
     """What the first channels mean, in Pillow's terms. By default grey or RGB, each with alpha or without."""
     info: dict[Any, Any] = field(default_factory=dict)
     orientation: Callable[[], Orientation] = lambda: UPRIGHT
+    has_more_frames: Callable[[], bool] = lambda: False
     white: int | None = None
     """Where the file states it."""
     significant_bits: int | None = None
@@ -61,9 +68,19 @@ class Raster:
     def extent(self) -> Extent:
         return self._extent(self._split()[0])
 
-    def eight_bits(self, known: Ranges) -> Image.Image:
+    def bulk(self) -> Extent:
+        """Where all but the darkest and the brightest hundredth of the samples lie, apart from zeros."""
+        colours = self._split()[0]
+        step = max(1, min(self.size) // _BULK_SAMPLES)
+        some = colours[::step, ::step].astype(float)
+        some = some[np.isfinite(some) & (some != 0)]
+        return tuple(np.quantile(some, (0.01, 0.99)).tolist()) if some.size else (0, 0)
+
+    def eight_bits(self, known: Ranges, check: Check | None = None) -> Image.Image:
         colours, alpha, mode = self._split()
         black, white = self._range(colours, known)
+        if check:
+            check(colours, black, white)
         is_full = (black, white) == ranges.FULL and self.dtype.name == "uint16" and not self.white_is_zero
         high_byte = self.keeps_high_byte and is_full and mode != "L"
         pixels = np.zeros((*colours.shape[:2], Image.getmodebands(mode)), np.uint8)
@@ -139,6 +156,14 @@ def of_file(header: Image.Image, file: BinaryIO) -> Raster | None:
     return (reader and reader(header, file)) or of_image(header, lambda: header)
 
 
+def has_more_frames(header: Image.Image) -> bool:
+    """It may leave `header` at another page."""
+    if header.format != "TIFF":
+        return getattr(header, "n_frames", 1) > 1
+    pages: Any = ImageSequence.Iterator(header)
+    return sum(not page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & LESSER_PAGE for page in pages) > 1
+
+
 def stated_white(dtype: np.dtype, bits: int | None) -> int | None:
     """Unsigned samples that are narrower than their type state their range."""
     return 2**bits - 1 if bits and dtype.kind == "u" and bits < 8 * dtype.itemsize else None
@@ -169,6 +194,7 @@ def _with_header(header: Image.Image, dtype: np.dtype, read: Callable[[], np.nda
         len(header.getbands()),
         info=header.info,
         orientation=lambda: UPRIGHT if header.format == "TIFF" else orientation_of(header),  # Pillow turns a TIFF
+        has_more_frames=lambda: has_more_frames(header),
         **facts,
     )
 

@@ -68,6 +68,9 @@ def raster_of(file: BinaryIO) -> Raster | None:
         samples = np.concatenate(stored, axis=2) if len(stored) > 1 else stored[0]
         return turn.array(samples.reshape(*samples.shape[:2], channels))
 
+    def has_more_frames() -> bool:
+        return sum(not one.keyframe.subfiletype & rasters.LESSER_PAGE for one in tiff.pages) > len(planes)
+
     mode = _mode(page, channels)
     return Raster(
         turn.size((page.imagewidth, page.imagelength)),
@@ -76,6 +79,7 @@ def raster_of(file: BinaryIO) -> Raster | None:
         channels,
         mode,
         info={"icc_profile": page.tags.valueof(Tag.InterColorProfile)},
+        has_more_frames=has_more_frames,
         white=rasters.stated_white(page.dtype, page.bitspersample),
         white_is_zero=page.photometric == _WHITE_IS_ZERO,
         keeps_high_byte=True,

@@ -8,14 +8,14 @@ from itertools import chain, groupby, islice
 from math import prod
 from operator import itemgetter
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vggzoo.data.decoding import UnreadableImage, opened
-from vggzoo.data.images import DECODING_RULES, Reading
+from vggzoo.data.pair_reading import Incomparable, PairReading
 from vggzoo.data.pairs import pair_up
 from vggzoo.devices import choose_device
 from vggzoo.distributed import Ranks
@@ -33,15 +33,15 @@ _MAP_SIDE = 256  # whatever the picture's shape
 _PIXELS_READ = 2**23  # of one side in a group, which holds a 4K frame
 _PIXELS_IN_A_CPU_BATCH = 8 * 256**2
 
-Measure = Callable[[Tensor, Tensor], Tensor]
-Pixels = tuple[np.ndarray, np.ndarray]
+Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class Incomparable(UnreadableImage):
-    """A pair that has no distance. The `reason` speaks of A and B, since pairs of equal content share it."""
+class Pixels(NamedTuple):
+    """Both pictures are uint8 (height, width, 3)."""
 
-    def __str__(self) -> str:
-        return f"Cannot compare {self.name}: {self.reason}."
+    a: np.ndarray
+    b: np.ndarray
+    traits: int
 
 
 @dataclass
@@ -69,20 +69,21 @@ class Comparison(Job[ComparisonResults]):
             raise DataError(f"{' '.join(pairing.remarks)} Give each picture one partner, or leave out --strict.")
         a, b = pairing.roots
         self._items = items = [Item(a / in_a, against=b / in_b) for in_a, in_b in pairing.pairs]
-        self._reading = Reading.of([file for item in items for file in item.files], pixel_range=self.pixel_range)
-        self._decoding = {"rules": DECODING_RULES, **self._reading.record()}
+        self._reading = PairReading.of([item.files for item in items], self.pixel_range)
+        self._decoding = self._reading.record()
         self._device = choose_device(self.device)
         align_torch()
         needed = dict.fromkeys([*names, *["lpips"] * bool(self.worst)])
         # One metric is held at a time, since each keeps its packed weights.
         self._module = lru_cache(1)(lambda name: _METRICS[name](input_range=(0, 255), precision=self.precision))
         self._records = {name: {"metric": name} | self._module(name).record(self._device) for name in needed}
-        files = [self._row_file(f"{name}.npy", 1, name, partial(self._distances, name)) for name in names]
+        files = [self._row_file(f"{name}.npy", 2, name, partial(self._distances, name)) for name in names]
         paths = [in_a for in_a, _ in pairing.pairs]
         return Work(a, self.data, paths, items, files, strict=not self.data.is_dir(), against=self.against)
 
-    def _distances(self, metric: str, x: Tensor, y: Tensor) -> Tensor:
-        return self._module(metric)(x, y)
+    def _distances(self, metric: str, x: Tensor, y: Tensor, traits: Tensor) -> Tensor:
+        """The traits are kept in the rows, so that a resumed run knows them without reading the pictures."""
+        return torch.column_stack([self._module(metric)(x, y).flatten(), traits])
 
     def _row_file(self, file: str, width: int, metric: str, measure: Measure) -> RowFile:
         settings = [self._records[metric], self._decoding]
@@ -91,10 +92,12 @@ class Comparison(Job[ComparisonResults]):
 
     def _finish(self, filled: list[Filled], common: Record) -> ComparisonResults:
         pairing, kept = self._pairing, filled[-1].kept
-        distances = {
-            name: np.load(self.out / f"{name}.npy")[np.isin(one.kept, kept), 0].astype(float)
+        rows = {
+            name: np.load(self.out / f"{name}.npy")[np.isin(one.kept, kept)].astype(float)
             for name, one in zip(self._names, filled, strict=True)
         }
+        distances, traits = {name: own[:, 0] for name, own in rows.items()}, rows[self._names[0]][:, 1].astype(int)
+        on_reading = self._reading.remarks([pairing.pairs[at] for at in kept], traits.tolist())
         index = [
             {"path": pairing.pairs[at][0], "against": pairing.pairs[at][1]}
             | {name: float(column[row]) for name, column in distances.items()}
@@ -114,7 +117,7 @@ class Comparison(Job[ComparisonResults]):
             **common,
             settings={"metrics": self._names, "decoding": self._decoding},
             weights=list(self._records.values()),
-            remarks=[*pairing.remarks, *same, *self._reading.remarks],
+            remarks=[*pairing.remarks, *same, *on_reading],
             paper=None,
             metrics={name: float(column.mean()) for name, column in distances.items()},
             complete=not (common["skipped"] or pairing.unpaired),
@@ -133,19 +136,19 @@ class Comparison(Job[ComparisonResults]):
             if total and not done:
                 self._note("Mapping where the worst pairs differ.")
 
-        def heat_map(x: Tensor, y: Tensor) -> Tensor:
+        def heat_map(x: Tensor, y: Tensor, _: Tensor) -> Tensor:
             return cast(LPIPS, self._module("lpips")).heat_map(x, y, (_MAP_SIDE, _MAP_SIDE))
 
         fill(self._row_file(MAPS, _MAP_SIDE**2, "lpips", heat_map), items, filled.contents, Ranks(), True, announce)
 
 
 def _measured(
-    measure: Measure, reading: Reading, device: torch.device, items: Sequence[Item]
+    measure: Measure, reading: PairReading, device: torch.device, items: Sequence[Item]
 ) -> Iterator[np.ndarray | UnreadableImage]:
     """A row for each pair. Consecutive pairs of one size share a batch."""
     budget = _PIXELS_IN_A_CPU_BATCH if device.type == "cpu" else _PIXELS_READ
     with closed(_read_ahead(reading, items)) as pairs:
-        for shape, alike in groupby(pairs, lambda pair: None if isinstance(pair, Incomparable) else pair[0].shape):
+        for shape, alike in groupby(pairs, lambda pair: None if isinstance(pair, Incomparable) else pair.a.shape):
             if shape is None:
                 yield from cast(Iterator[Incomparable], alike)
                 continue
@@ -154,7 +157,7 @@ def _measured(
                 yield from _rows(measure, cast(list[Pixels], batch), device)
 
 
-def _read_ahead(reading: Reading, items: Sequence[Item]) -> Iterator[Pixels | Incomparable]:
+def _read_ahead(reading: PairReading, items: Sequence[Item]) -> Iterator[Pixels | Incomparable]:
     """While one group of pairs is measured, the next is decoded. A huge pair waits for its turn, to save memory."""
     with workers(thread_count()) as decoders, workers(1) as reader:
 
@@ -170,9 +173,10 @@ def _read_ahead(reading: Reading, items: Sequence[Item]) -> Iterator[Pixels | In
 
 @torch.no_grad()
 def _rows(measure: Measure, batch: list[Pixels], device: torch.device) -> np.ndarray:
-    sides = (np.stack(side) if len(side) > 1 else side[0][None] for side in zip(*batch, strict=True))
+    a, b, traits = zip(*batch, strict=True)
+    sides = (np.stack(side) if len(side) > 1 else side[0][None] for side in (a, b))
     x, y = (torch.from_numpy(side).to(device).permute(0, 3, 1, 2) for side in sides)
-    return measure(x, y).reshape(len(batch), -1).cpu().numpy()
+    return measure(x, y, torch.tensor(traits, device=device)).reshape(len(batch), -1).cpu().numpy()
 
 
 def _area(item: Item) -> int:
@@ -184,20 +188,9 @@ def _area(item: Item) -> int:
     return area
 
 
-def _read(reading: Reading, item: Item) -> Pixels | Incomparable:
-    """Both pictures, as uint8 (height, width, 3)."""
-    name, pictures = " with ".join(map(str, item.files)), []
-    for side, file in zip("AB", item.files, strict=True):
-        try:
-            pictures.append(np.array(reading.image(file)))
-        except UnreadableImage as error:
-            return Incomparable(name, f"{side} cannot be read: {error.reason}")
-    x, y = pictures
-    sizes = ["{1}×{0}".format(*picture.shape) for picture in pictures]
-    if x.shape != y.shape:
-        is_turned = x.shape[:2] == y.shape[1::-1]
-        fix = "one may have lost its EXIF rotation, so turn it" if is_turned else "crop or resize them to one size"
-        return Incomparable(name, f"A is {sizes[0]} and B is {sizes[1]}; {fix}")
-    if min(x.shape[:2]) < LEAST_SIDE:
-        return Incomparable(name, f"they are {sizes[0]}, and the metrics need {LEAST_SIDE} pixels each way")
-    return x, y
+def _read(reading: PairReading, item: Item) -> Pixels | Incomparable:
+    try:
+        a, b, traits = reading.pair(item.files, LEAST_SIDE)
+    except Incomparable as error:
+        return Incomparable(error.name, error.reason)  # without the traceback, which holds the pictures
+    return Pixels(np.array(a), np.array(b), traits)

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from vggzoo.data.images import Reading, UnreadableImage
+from vggzoo.data.pair_reading import Incomparable, PairReading
 from vggzoo.reports.page import data_url, write_page
 from vggzoo.reports.results import Figure
-from vggzoo.runs.results import MAPS, REPORT, ComparisonResults, Record, shareable
+from vggzoo.runs.results import MAPS, REPORT, ComparisonResults, Record, endings, shareable
 
 _SIDE = 480
 _DETAIL = 96
@@ -20,7 +20,7 @@ _CLIPPED = 0.001  # the share of the maps above the scale, so that one spot does
 
 def present(folder: Path, results: ComparisonResults) -> list[str]:
     """Write the page, and return the lines to print. `results` have their full paths, for the pictures."""
-    maps, reading = np.load(folder / MAPS), Reading.from_record(results.settings["decoding"])
+    maps, reading = np.load(folder / MAPS), PairReading.from_record(results.settings["decoding"])
     top = float(np.quantile(maps, 1 - _CLIPPED)) or float(maps.max()) or 1.0
     worst = [
         pair | _pictures(Path(results.data, pair["path"]), Path(results.against, pair["against"]), row / top, reading)
@@ -28,7 +28,10 @@ def present(folder: Path, results: ComparisonResults) -> list[str]:
     ]
     run, figures = shareable(results)[0], list(_means(results))
     is_lone = run.pairs == 1 and run.complete
-    name = " against ".join((worst[0]["path"], worst[0]["against"]) if is_lone else (run.data, run.against))
+    name = f"{run.data} against {run.against}"
+    if is_lone:
+        files = Path(results.data, worst[0]["path"]), Path(results.against, worst[0]["against"])
+        name = " against ".join(endings(*map(str, files)))
     summary = _describe(run)
     values = {"name": name, "summary": summary, "figures": figures, "worst": worst, "top": top, "colours": _COLOURS}
     write_page(folder / REPORT, "comparison.html", run=run, **values)
@@ -56,11 +59,11 @@ def _means(results: ComparisonResults) -> Iterator[Figure]:
         yield Figure(name.upper() + part, f"{value:.4f}", aside)
 
 
-def _pictures(a: Path, b: Path, row: np.ndarray, reading: Reading) -> Record:
+def _pictures(a: Path, b: Path, row: np.ndarray, reading: PairReading) -> Record:
     """Both pictures, their map, and both where they differ most, pixel for pixel. Nothing if one has gone."""
     try:
-        pictures = [reading.image(a), reading.image(b)]
-    except UnreadableImage:
+        pictures = reading.pair((a, b))[:2]
+    except Incomparable:
         return {"pictures": []}
     heat, (width, height) = Image.fromarray(row.reshape(isqrt(len(row)), -1)), pictures[0].size
     side = min(_DETAIL, width // 2, height // 2)
