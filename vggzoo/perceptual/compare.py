@@ -190,7 +190,7 @@ def _area(item: Item) -> int:
 
 def _read(reading: PairReading, item: Item) -> Pixels | Incomparable:
     try:
-        a, b, traits = reading.pair(item.files, LEAST_SIDE)
+        *pictures, traits = reading.pair(item.files, LEAST_SIDE)
     except Incomparable as error:
         return Incomparable(error.name, error.reason)  # without the traceback, which holds the pictures
-    return Pixels(np.array(a), np.array(b), traits)
+    return Pixels(np.array(pictures.pop(0)), np.array(pictures.pop()), traits)  # each is freed once it is copied
