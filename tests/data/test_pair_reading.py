@@ -99,3 +99,13 @@ def test_a_thumbnail_is_no_further_frame(read, tmp_path, samples):
         file.write(samples, photometric="rgb")
         file.write(samples[::2, ::2], photometric="rgb", subfiletype=1)
     assert read(tmp_path / "pyramid.tif", PIXELS) == (0, 0)
+
+
+def test_two_white_drawings_are_not_lost_on_white(tmp_path):
+    files = tmp_path / "a.png", tmp_path / "b.png"
+    for left, file in zip((5, 20), files, strict=True):
+        drawing = Image.new("RGBA", (40, 40), (255, 255, 255, 0))
+        drawing.paste((255, 255, 255, 255), (left, 5, left + 10, 30))
+        drawing.save(file)
+    a, b, _ = PairReading.of([files], None).pair(files)
+    assert (a.getpixel((8, 10)), b.getpixel((8, 10))) == ((255, 255, 255), (0, 0, 0))

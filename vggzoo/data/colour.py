@@ -31,7 +31,7 @@ def to_srgb(image: Image.Image, tags: Mapping[Any, Any]) -> Image.Image:
     """Apply the header's colour tags and fill transparency. To save memory, `image` may be changed and returned."""
     seen, alpha = with_alpha_apart(image, tags)
     if alpha:
-        seen.paste("black" if _is_lost_on_white(seen, alpha) else "white", mask=ImageChops.invert(alpha))
+        seen.paste("black" if is_lost_on_white(seen, alpha) else "white", mask=ImageChops.invert(alpha))
     return seen
 
 
@@ -56,7 +56,7 @@ def _colour_mode(image: Image.Image) -> str:
     return "L" if image.mode in _GREY_MODES else "CMYK" if image.mode == "CMYK" else "RGB"
 
 
-def _is_lost_on_white(colours: Image.Image, alpha: Image.Image) -> bool:
+def is_lost_on_white(colours: Image.Image, alpha: Image.Image) -> bool:
     size = min(alpha.width, _SAMPLED_SIDE), min(alpha.height, _SAMPLED_SIDE)
     colours, alpha = (image.resize(size, Image.Resampling.NEAREST) for image in (colours, alpha))
     # How far each pixel would be below white, in its darkest channel.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageChops, ImageStat
 
+from vggzoo.data.colour import is_lost_on_white
 from vggzoo.data.decoding import Unfilled, UnreadableImage, may_be_deep, opened
 from vggzoo.data.header import Refusal
 from vggzoo.data.images import DECODING_RULES, PixelRange, Reading
@@ -48,7 +49,7 @@ _REMARKS = {
     Trait.B_CLIPPED: "Files of B with samples outside the pixel range, which are clipped",
     Trait.OVER_WHITE: "Pairs with one transparent side, laid over white to match the other",
     Trait.OVER_BLACK: "Pairs with one transparent side, laid over black to match the other",
-    Trait.BOTH_TRANSPARENT: "Pairs with two transparent sides, both laid over white",
+    Trait.BOTH_TRANSPARENT: "Pairs with two transparent sides, both laid over white, or over black if white hides one",
     Trait.PROFILES_DIFFER: "Pairs whose colour profiles differ, compared after conversion to sRGB",
     Trait.TURNS_DIFFER: "Pairs whose EXIF rotations differ, compared after turning them upright",
 }
@@ -133,7 +134,9 @@ def _fill(a: Unfilled, b: Unfilled) -> int:
     """Lay both over one ground, and return the trait that says which."""
     clear = [(side.colours, side.clear) for side in (a, b) if side.clear]
     ground, trait = "white", Trait.BOTH_TRANSPARENT * bool(clear)
-    if len(clear) == 1:
+    if len(clear) == 2 and any(is_lost_on_white(colours, ImageChops.invert(mask)) for colours, mask in clear):
+        ground = "black"
+    elif len(clear) == 1:
         (colours, mask), other = clear[0], (b if a.clear else a).colours.convert("L")
 
         def mismatch(ground: str) -> float:

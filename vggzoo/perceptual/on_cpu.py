@@ -49,9 +49,10 @@ class OnCpu:
 
     def _fp32_blocks(self, x: Tensor, for_learning: bool) -> int:
         """A fixed target is read as a picture that needs a gradient is, so that the same picture has no distance."""
-        if any(tap.term.IS_DELICATE for tap in self.taps) and (for_learning or x.shape[2] * x.shape[3] < _FEW_PIXELS):
-            return len(self.trunk.plan.steps)
-        return FP32_BLOCKS_FOR_A_GRADIENT * for_learning
+        if not for_learning and x.shape[2] * x.shape[3] >= _FEW_PIXELS:
+            return 0
+        is_delicate = any(tap.term.IS_DELICATE for tap in self.taps)
+        return len(self.trunk.plan.steps) if is_delicate else FP32_BLOCKS_FOR_A_GRADIENT
 
     def in_groups(self, work: Callable[[slice, Read], R], pair: Pair) -> list[R]:
         blocks = self._fp32_blocks(pair.x, any(pair.wanted) or pair.y is None)
