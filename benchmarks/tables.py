@@ -134,13 +134,11 @@ def tables() -> dict[str, list[str]]:
     """By page."""
     speed = json.loads((RESULTS / "speed.json").read_text())
     runs = [json.loads(file.read_text()) for file in sorted(RESULTS.glob("extract-*.json"))]
-    pages = {
+    return {
         "speed.md": [speed_table(speed), peers_table(speed), *released_tables(speed)],
         "descriptors.md": [scores_table(runs)],
+        "perceptual.md": perceptual_tables(json.loads((RESULTS / "perceptual.json").read_text())),
     }
-    if (perceptual := RESULTS / "perceptual.json").exists():
-        pages["perceptual.md"] = perceptual_tables(json.loads(perceptual.read_text()))
-    return pages
 
 
 if __name__ == "__main__":

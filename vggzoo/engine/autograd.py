@@ -29,9 +29,8 @@ def plain_gradients(function: Callable[..., Any], inputs: Sequence[Any], gradien
     is_differentiated, is_wanted = torch.is_grad_enabled(), [getattr(x, "requires_grad", False) for x in inputs]
     with torch.enable_grad():
         # Views, so that an input that is made from another has only its own share.
-        output = function(
-            *(inputs := [x.view_as(x) if wanted else x for x, wanted in zip(inputs, is_wanted, strict=True)])
-        )
+        inputs = [x.view_as(x) if wanted else x for x, wanted in zip(inputs, is_wanted, strict=True)]
+        output = function(*inputs)
     found = iter(torch.autograd.grad(output, [*compress(inputs, is_wanted)], gradient, create_graph=is_differentiated))
     return [next(found) if wanted else None for wanted in is_wanted]
 
@@ -83,11 +82,9 @@ def _is_channels_last(x: Tensor) -> bool:
 def _empty(shape: Sequence[int], channels_last: bool) -> np.ndarray:
     """NumPy asks for huge pages, which are three times as quick to fill as torch's."""
     n, channels, *size = shape
-    return (
-        allocate((n, *size, channels), np.float32).transpose(0, 3, 1, 2)
-        if channels_last
-        else allocate(shape, np.float32)
-    )
+    if channels_last:
+        return allocate((n, *size, channels), np.float32).transpose(0, 3, 1, 2)
+    return allocate(shape, np.float32)
 
 
 class RangeChecking(nn.Module):

@@ -25,7 +25,7 @@ from vggzoo.perceptual.terms import INPUT, Difference, Gram, Tap, Term, TextureA
 LEAST_SIDE = 32
 _NET, _LAYERS = "vgg_d_repro.tv_in1k", ("relu1_2", "relu2_2", "relu3_3", "relu4_3", "relu5_3")
 """What the weights of LPIPS and of DISTS were learnt on."""
-_WIDE = 100
+_WIDE = 100  # a range in which 0–1 is black
 _FAR, _VERY_FAR = (0.5, 0.01), (10, 0.5)
 """For a target, and for the other batch: at most so many widths of the range outside it, but for this share."""
 
@@ -134,10 +134,8 @@ class _Loss(RangeChecking):
         ]
 
         def is_wrong() -> Tensor:
-            each = (
-                ((one < low - by) | (one > high + by)).count_nonzero() > most * one.numel() for one, by, most in batches
-            )
-            return torch.stack(list(each)).any()
+            outside = [((one < low - by) | (one > high + by), most) for one, by, most in batches]
+            return torch.stack([mask.count_nonzero() > most * mask.numel() for mask, most in outside]).any()
 
         if batches:
             message = (

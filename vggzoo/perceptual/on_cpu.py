@@ -31,7 +31,7 @@ from vggzoo.perceptual.terms import (
 )
 
 R = TypeVar("R")
-_FEW_PIXELS = 160**2  # with fewer, rounding does not average out
+_FEW_PIXELS = 224**2  # with fewer, rounding does not average out
 _Side = tuple[np.ndarray, np.ndarray]
 """Some of a side's maps, and their units."""
 
