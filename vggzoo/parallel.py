@@ -112,7 +112,7 @@ class Team:
             if not huge:
                 yield from run_ahead(self.pool, partial(work, team=ALONE), full_rounds(group, left_over), 2 * self.size)
             for job in group if huge else left_over:
-                yield work(job, self)
+                yield self.pool.submit(work, job, self).result()  # so that only the pool's threads compute
 
 
 ALONE = Team(None, 1)

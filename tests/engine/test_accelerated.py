@@ -83,7 +83,7 @@ def test_another_activation_or_pooling_is_run_as_it_is(device, index, layer):
         {4: timm.layers.StdConv2d(8, 16, 3, padding=1)},
         {2: nn.Softmax2d()},
         {0: nn.Identity()},
-        {2: nn.GELU(), 3: nn.AvgPool2d(2)},
+        {2: nn.GELU(), 3: nn.Tanh()},
     ],
     ids=str,
 )

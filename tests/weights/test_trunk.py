@@ -238,7 +238,7 @@ import os
 import vggzoo.weights.tensors
 from vggzoo.weights.trunk import fetch_trunk
 os.fork(), os.fork()
-print(len(vggzoo.weights.tensors.read_state(fetch_trunk("me/net"))), flush=True)
+os.write(1, b"%d " % len(vggzoo.weights.tensors.read_state(fetch_trunk("me/net"))))
 """
     counts = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert counts == [str(len(model.features.state_dict()))] * 4
