@@ -17,9 +17,15 @@ from vggzoo.engine.plan import channels_after, lengths_after
 from vggzoo.errors import VggzooError
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the graph, since inside one torch 2.11 says yes for `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def is_transformed(*inputs: Tensor) -> bool:
     """Whether torch must see each operation: to trace or export it, under `torch.func`, or for forward-mode AD."""
-    if torch.jit.is_tracing() or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
+    if torch.jit.is_tracing() or _is_exporting() or torch._C._are_functorch_transforms_active():
         return True
     return any(x.is_meta or forward_ad.unpack_dual(x).tangent is not None for x in inputs)
 
@@ -96,7 +102,7 @@ class RangeChecking(nn.Module):
         self, is_wrong: Callable[[], Tensor], device: torch.device, kind: type[VggzooError], message: str
     ) -> None:
         """A graph that is saved gets no check. One that is compiled gets a check that needs no answer from the GPU."""
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if torch.jit.is_tracing() or _is_exporting():
             return
         if torch.compiler.is_compiling():
             torch._assert_async(~is_wrong(), message)

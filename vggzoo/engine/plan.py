@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vggzoo.devices import convolve_and_rectify
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Convolution:
     weight: Tensor
     """(outputs, inputs, side, side)"""

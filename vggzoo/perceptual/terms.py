@@ -8,7 +8,7 @@ backends run inside one of torch's operators, where autograd does not.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import torch
@@ -25,8 +25,9 @@ class Term(ABC):
     """Whether it magnifies the rounding of the maps."""
 
     def to(self, device: torch.device) -> Self:
-        moved: Any = {name: one.to(device) for name, one in vars(self).items() if isinstance(one, Tensor)}
-        return replace(self, **moved)
+        values = (getattr(self, one.name) for one in fields(self))
+        settings: Any = [one.to(device) if isinstance(one, Tensor) else one for one in values]
+        return type(self)(*settings)
 
     def features(self, y: Tensor) -> Tensor:
         """All that is needed of the target's map."""
