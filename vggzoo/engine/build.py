@@ -63,6 +63,12 @@ def _whole(model: Any, layer: str | None, device: torch.device, precision: str) 
     return backend, layer or "pooled", model.num_classes if layer else backend.channels(), precision, 32
 
 
+def check_precision(precision: str) -> None:
+    """For a module that meets its device only later: refuse now what no backend has."""
+    if precision not in this_processor().formats:
+        choose_dtype(precision, torch.device("cpu"))
+
+
 def backend_for(plan: Plan, device: torch.device, precision: str) -> tuple[Backend, str]:
     """The backend, and the precision that it computes in."""
     if device.type == "cpu" and (numbers := this_processor().formats.get(precision)):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from vggzoo.devices import choose_dtype
 from vggzoo.engine.autograd import RangeChecking, is_transformed, tapped
+from vggzoo.engine.build import check_precision
 from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.cpu.ops import fingerprint
 from vggzoo.engine.cpu.trunk import CpuTrunk, can_stream
@@ -70,8 +70,7 @@ class Layers(nn.Module):
         self.names = [names] if isinstance(names, str) else list(names)
         if not self.names:
             raise SettingError('Name at least one layer, such as "relu3_3".')
-        if precision not in this_processor().formats:
-            choose_dtype(precision, torch.device("cpu"))
+        check_precision(precision)
         model = load_through(model, self.names) if isinstance(model, str | Path) else model
         layers = deepcopy(max((layers_through(model, name) for name in self.names), key=len))
         for before, name in pairwise(layers):
@@ -154,7 +153,7 @@ class Layers(nn.Module):
 def _can_stream(name: str, layer: nn.Module, channels: int) -> bool:
     if isinstance(layer, nn.BatchNorm2d) and layer.training:
         return False
-    return not name.startswith("fc") and can_stream(fuse({name: layer})[0], channels)
+    return can_stream(fuse({name: layer})[0], channels)
 
 
 def _state(layer: nn.Module) -> object:

@@ -69,7 +69,7 @@ class Classifier:
         # Not `@`, whose threads would spin beside the engine's.
         return (
             row if isinstance(row, UnreadableImage) else np.einsum("cd,d", self.weight, row) + self.bias
-            for row in describer([item[:2] for item in items], reading)
+            for row in describer(items, reading)
         )
 
     def check(self, describer: Describer) -> None:

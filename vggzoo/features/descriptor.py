@@ -17,6 +17,9 @@ from vggzoo.errors import SettingError, WeightsError
 from vggzoo.models.registry import DEFAULT_MODEL
 from vggzoo.parallel import in_step
 
+Subject = tuple[Source, Box | None, *tuple[Any, ...]]
+"""Begins with a picture and perhaps a box in it, as a job's `Item` does."""
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -73,9 +76,7 @@ class Describer:
             settings["layer"] = "relu7"
         return {"settings": settings, "weights": [net.record(reading) for net in self.nets]}
 
-    def __call__(
-        self, items: Sequence[tuple[Source, Box | None]], reading: Reading = AS_SEEN
-    ) -> Iterator[np.ndarray | UnreadableImage]:
+    def __call__(self, items: Sequence[Subject], reading: Reading = AS_SEEN) -> Iterator[np.ndarray | UnreadableImage]:
         """For each picture and box, in order, a unit vector or the reason why there is none."""
         streams = [net.run(items, partial(self._views, net, reading), flip=self.settings.flip) for net in self.nets]
         for outputs in in_step(streams):
@@ -84,8 +85,8 @@ class Describer:
             else:
                 yield _unit(np.concatenate([self._combine(one) for one in outputs if isinstance(one, list)]))
 
-    def _views(self, net: Engine, reading: Reading, item: tuple[Source, Box | None]) -> list[np.ndarray]:
-        source, box = item
+    def _views(self, net: Engine, reading: Reading, item: Subject) -> list[np.ndarray]:
+        source, box, *_ = item
         parts = [source, _cut_out(source, box, reading) if box else source][: 1 + self.settings.box]
         return [view for part in parts for view in net.read(part, self._scales[net], reading)]
 

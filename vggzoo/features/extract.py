@@ -1,8 +1,9 @@
 """`vggzoo extract`: from DATA to descriptors and, with an SVM, to a score and a classifier."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from msgspec import structs
 from PIL import Image
 
 from vggzoo.data.datasets import open_dataset
-from vggzoo.data.images import BENCHMARKS, Reading, UnreadableImage, are_named_as
+from vggzoo.data.images import BENCHMARKS, Reading, are_named_as
 from vggzoo.data.samples import describe_classes
 from vggzoo.distributed import Ranks
 from vggzoo.errors import DataError, RunError, SettingError
@@ -50,11 +51,7 @@ class Extraction(Job[ExtractionResults]):
         self._reading = Reading.of(task.files, as_stored, self.pixel_range)
         stale = RESULTS, _PREDICTIONS, REPORT, *[classifier.FILE] * self.overwrite
         self._findings, describer = [self.out / name for name in stale], self._describer
-        settings = describer.record(self._reading)
-
-        def compute(items: Sequence[Item]) -> Iterator[np.ndarray | UnreadableImage]:
-            return describer([item[:2] for item in items], self._reading)
-
+        settings, compute = describer.record(self._reading), partial(describer, reading=self._reading)
         file = RowFile(self.out / FEATURES, describer.width, settings, compute, [self.out / INDEX, *self._findings])
         items = [Item(task.root / row.path, row.box if box else None) for row in task.rows]
         return Work(task.root, task.source or task.root, [row.path for row in task.rows], items, [file], bool(protocol))

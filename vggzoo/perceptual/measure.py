@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vggzoo.devices import choose_dtype
 from vggzoo.engine.autograd import is_transformed, plain_gradients
+from vggzoo.engine.build import check_precision
 from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.cpu.trunk import can_stream
 from vggzoo.engine.plan import Convolution, Plan, lengths_after, pools, stride
@@ -34,8 +34,7 @@ _BY_KEY = WeakValueDictionary[str, "Measure"]()
 
 class Measure:
     def __init__(self, plan: Plan, taps: Sequence[Tap], precision: str) -> None:
-        if precision not in this_processor().formats:
-            choose_dtype(precision, torch.device("cpu"))
+        check_precision(precision)
         self.plan, self.taps, self.precision = plan, taps, precision
         self.has_backends = all(can_stream(step, len(plan.gain)) for step in plan.steps)
         """Not with fc layers, LRN, or another activation than ReLU."""
@@ -141,9 +140,11 @@ class Measure:
                 return [self._distance(terms, pair.x.shape, [reduce(add, each) for each in zip(*parts, strict=True)])]
             whole = [(slice(0, height), slice(0, width)) for height, width in sizes]
             with read(pair[group], whole) as (sums, backward):
-                each = zip(terms, totals := totals_of(sums), sizes, strict=True)
-                slopes = [term.slopes(total, math.prod(size)) for term, total, size in each]
-                return [self._distance(terms, pair.x.shape, totals), *(backward(slopes) if any(pair.wanted) else ())]
+                distances = self._distance(terms, pair.x.shape, totals := totals_of(sums))
+                if not any(pair.wanted):
+                    return [distances]
+                each = zip(terms, totals, sizes, strict=True)
+                return [distances, *backward([term.slopes(total, math.prod(size)) for term, total, size in each])]
 
         with torch.autocast(pair.x.device.type, enabled=False):
             return [torch.cat(each) for each in zip(*backend.in_groups(of_group, pair), strict=True)]
