@@ -4,7 +4,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from vggzoo.engine.cpu import ops, pack, sparse, trunk
+from vggzoo.engine.cpu import memory, ops, pack, sparse, trunk
 from vggzoo.engine.cpu.simd import LINE
 
 GUARD = 4096
@@ -24,7 +24,7 @@ def guards(monkeypatch):
 
     for module in (ops, pack, sparse, trunk):
         monkeypatch.setattr(module, "allocate", allocate)
-    monkeypatch.setattr(ops.Scratch, "lend", lambda _: nullcontext(allocate))
+    monkeypatch.setattr(memory.Scratch, "lend", lambda _: nullcontext(allocate))
     yield
     assert margins
     assert all((margin == 0xFF).all() for margin in margins)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from inspect import unwrap
 from typing import Any, Self
 
 import torch
@@ -11,29 +12,42 @@ from torch.utils._pytree import tree_map_only
 from torchvision.models import VGG as TorchvisionVGG
 
 from vggzoo.devices import choose_device
-from vggzoo.engine.build import on_tensors
+from vggzoo.engine.build import check_precision, on_tensors
 from vggzoo.engine.lower import lower
 from vggzoo.engine.plan import Convolution, Step, stride
+from vggzoo.engine.trainable import trainable
 from vggzoo.errors import DataError, SettingError
 
 
-def accelerate(model: nn.Module, *, device: str | None = None, precision: str = "auto") -> nn.Module:
-    """Speed up a VGG's inference. Its weights are taken as they are now.
+def accelerate(
+    model: nn.Module, *, train: bool = False, device: str | None = None, precision: str = "auto"
+) -> nn.Module:
+    """Speed up a VGG's inference or, on a CPU, its training.
 
     Args:
         model: One of our VGGs, timm's or torchvision's. A `forward` or fc layers of its own still run in torch.
-        device: Where the work is done: "cpu", "cuda" and so on. By default the model's own.
+        train: Whether the result shares the model's parameters and has gradients. Otherwise it takes the weights as
+            they are now, and is quicker still.
+        device: Where the work is done: "cpu", "cuda" and so on. By default the model's own, which training needs.
         precision: "fp32", "bf16", "int16", or "auto" for the quickest. On most x86 processors, "bf16" gives int16.
 
     Returns:
-        A module that gives what `model` gives in eval mode. It has no gradients.
+        A module that gives what `model` gives in eval mode. With `train`, it stands in for `model` in either mode,
+        and has the same attributes and `state_dict`.
 
     Example:
         >>> logits = vggzoo.accelerate(model)(torch.rand(2, 3, 224, 224))
+        >>> vggzoo.accelerate(model, train=True)(torch.rand(2, 3, 224, 224)).sum().backward()
     """
     if not isinstance(model, VGG | TorchvisionVGG):
         raise SettingError(f"accelerate takes a VGG of vggzoo, timm or torchvision, not a {type(model).__name__}.")
-    return Accelerated(lower(model), choose_device(device or str(next(model.parameters()).device)), precision)
+    model, own_device = unwrap(model), next(model.parameters()).device
+    if not train:
+        return Accelerated(lower(model), choose_device(device or str(own_device)), precision)
+    if device and choose_device(device) != choose_device(str(own_device)):
+        raise SettingError(f'Training uses the parameters where they are, on {own_device}. Call model.to("{device}").')
+    check_precision(precision)
+    return trainable(model, precision)
 
 
 class Accelerated(nn.Module):
@@ -46,13 +60,13 @@ class Accelerated(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         if mode:
-            raise SettingError("An accelerated model cannot be trained. Train the original, and accelerate it again.")
+            raise SettingError("This accelerated model cannot be trained. Make one with accelerate(model, train=True).")
         return super().train(False)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """`x` is (batch, channels, height, width), as for the original model, which also says what else it takes."""
         if x.requires_grad and torch.is_grad_enabled():
-            raise SettingError("An accelerated model has no gradients. Use torch.no_grad(), or the original model.")
+            raise SettingError("This accelerated model has no gradients. Use torch.no_grad(), or train=True.")
 
         def to_engine(one: Tensor) -> Tensor:
             return one.detach().to(self.device, torch.float32 if one.is_floating_point() else None)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from vggzoo.engine.cpu.ops import allocate
+from vggzoo.engine.cpu.memory import allocate
 from vggzoo.engine.cpu.trunk import FP32_BLOCKS_FOR_A_GRADIENT, BackwardPart, CpuTrunk
 from vggzoo.engine.plan import channels_after, lengths_after
 from vggzoo.errors import VggzooError
@@ -28,6 +29,18 @@ def is_transformed(*inputs: Tensor) -> bool:
     if torch.jit.is_tracing() or _is_exporting() or torch._C._are_functorch_transforms_active():
         return True
     return any(x.is_meta or forward_ad.unpack_dual(x).tangent is not None for x in inputs)
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether the engine may read this tensor's memory, with nothing in torch that waits to see each operation."""
+    if type(x) not in (Tensor, nn.Parameter) or not (x.is_cpu and x.numel()) or is_transformed(x):
+        return False
+    return not (is_in_torch_dispatch_mode() or nn.modules.module._has_any_global_hook())  # make_fx and profilers
+
+
+def needs_plain_backward(gradient: Tensor) -> bool:
+    """For a second derivative, or for many gradients at once."""
+    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(gradient) or is_transformed(gradient)
 
 
 def plain_gradients(function: Callable[..., Any], inputs: Sequence[Any], gradient: Tensor) -> list[Tensor | None]:
@@ -57,7 +70,7 @@ def tapped(trunk: CpuTrunk, plain_parts: Sequence[Callable[[Tensor], Tensor]], x
     `plain_parts` make each from the one before in torch, for second derivatives.
     """
     backward = x.requires_grad and torch.is_grad_enabled()
-    each = engine_maps(trunk, x, _is_channels_last(x), FP32_BLOCKS_FOR_A_GRADIENT, backward)
+    each = engine_maps(trunk, x, is_channels_last(x), FP32_BLOCKS_FOR_A_GRADIENT, backward)
     return [x := _Link.apply(*link, x) for link in zip(*each, plain_parts, strict=True)]
 
 
@@ -73,14 +86,13 @@ class _Link(torch.autograd.Function):
         (x,), backward_part = ctx.saved_tensors, ctx.backward_part
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.backward_part = None  # the masks go when saved tensors do
-        is_vectorised = torch._C._functorch.is_legacy_batchedtensor(gradient)
-        if torch.is_grad_enabled() or is_vectorised or is_transformed(gradient):
+        if needs_plain_backward(gradient):
             return None, None, None, *plain_gradients(ctx.plain, [x], gradient)
-        backward_part(gradient.numpy(force=True), of_x := _empty(x.shape, _is_channels_last(x)))
+        backward_part(gradient.numpy(force=True), of_x := _empty(x.shape, is_channels_last(x)))
         return None, None, None, torch.from_numpy(of_x)
 
 
-def _is_channels_last(x: Tensor) -> bool:
+def is_channels_last(x: Tensor) -> bool:
     """As torch's own convolutions judge it."""
     return suggest_memory_format(x) == torch.channels_last
 

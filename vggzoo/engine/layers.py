@@ -11,9 +11,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from vggzoo.engine.autograd import RangeChecking, is_transformed, tapped
+from vggzoo.engine.autograd import RangeChecking, is_ordinary, tapped
 from vggzoo.engine.build import check_precision
 from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.cpu.ops import fingerprint
@@ -126,12 +125,10 @@ class Layers(nn.Module):
 
     def _on_engine(self, x: Tensor) -> _Packed | None:
         """As many of the first layers as the engine can run on this batch, packed as they are now."""
-        if torch.compiler.is_compiling() or type(x) not in (Tensor, nn.Parameter) or is_transformed(x):
-            return None
-        if is_in_torch_dispatch_mode() or nn.modules.module._has_any_global_hook():  # as make_fx and profilers use
+        if torch.compiler.is_compiling() or not is_ordinary(x):
             return None
         numbers, weights = this_processor().formats.get(self.precision), [*self.parameters(), *self.buffers()]
-        is_usual = x.is_cpu and x.dtype == torch.float32 and x.ndim == 4 and x.numel()
+        is_usual = x.dtype == torch.float32 and x.ndim == 4
         if not (numbers and is_usual and self.frozen) or torch.is_autocast_enabled("cpu"):
             return None
         if any(one.requires_grad or not one.is_cpu or one.dtype not in (torch.float32, torch.int64) for one in weights):

@@ -94,14 +94,13 @@ def trunk_steps(model: Any) -> list[Step]:
 
 def plain_start(layers: Iterable[nn.Module]) -> int:
     """How many of these layers, from the first, are a plain VGG's and have no hooks."""
+    pairs = pairwise([None, *layers])
+    return len(list(takewhile(lambda pair: _fits_trunk(pair[1], pair[0]) and not is_watched(pair[1]), pairs)))
 
-    def is_plain(pair: tuple[Any, Any]) -> bool:
-        before, layer = pair
-        return _fits_trunk(layer, before) and not (
-            _has_hooks(layer) or layer._backward_hooks or layer._backward_pre_hooks
-        )
 
-    return len(list(takewhile(is_plain, pairwise([None, *layers]))))
+def is_watched(module: Any) -> bool:
+    """Whether it has a hook on either pass."""
+    return bool(_has_hooks(module) or module._backward_hooks or module._backward_pre_hooks)
 
 
 def has_steps_through(model: Any, layer: str) -> bool:
@@ -154,7 +153,7 @@ def _torchvision_head(model: Any) -> list[Step] | None:
 def _has_plain_fc_layers(layers: dict[str, nn.Module]) -> bool:
     return (
         "fc6" in layers
-        and all(_is_convolution(layers[name], padded=False) for name in ("fc6", "fc7"))
+        and all(is_convolution(layers[name], padded=False) for name in ("fc6", "fc7"))
         and all(_is(layers[name], *_HARMLESS) for name in ("relu6", "relu7"))
     )
 
@@ -178,7 +177,7 @@ def _has_hooks(module: nn.Module) -> bool:
 
 def _fits_trunk(layer: Any, before: nn.Module | None) -> bool:
     if _is(layer, nn.Conv2d) or before is None:
-        return _is_convolution(layer, padded=True)
+        return is_convolution(layer, padded=True)
     if _is(layer, nn.MaxPool2d, nn.AvgPool2d):
         given = layer.kernel_size, layer.stride, layer.padding, getattr(layer, "dilation", 1)
         return all(value in (usual, (usual, usual)) for value, usual in zip(given, (2, 2, 0, 1), strict=True))
@@ -187,7 +186,7 @@ def _fits_trunk(layer: Any, before: nn.Module | None) -> bool:
     return _is(layer, *_HARMLESS)
 
 
-def _is_convolution(layer: Any, padded: bool) -> bool:
+def is_convolution(layer: Any, padded: bool) -> bool:
     if not _is(layer, nn.Conv2d):
         return False
     side = layer.kernel_size[0]

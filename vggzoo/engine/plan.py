@@ -1,6 +1,6 @@
 """A net as the engine sees it: convolutions that carry their batch norm, ReLU and pooling with them."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, islice, pairwise
@@ -29,10 +29,7 @@ class Convolution:
     def __call__(self, x: Tensor) -> Tensor:
         """In torch, on (batch, channels, height, width) of the weights' device and type."""
         if not self.padding:  # as a convolution, cuDNN gives fc6 a kernel that takes longer than the rest of the net
-            windows, weight = x.permute(0, 2, 3, 1).unfold(1, self.side, 1).unfold(2, self.side, 1), self.weight
-            if not weight.is_contiguous():  # channels last: follow its order, or all of fc6 would be copied
-                windows, weight = windows.movedim(3, -1), weight.permute(0, 2, 3, 1)
-            x = nn.functional.linear(windows.flatten(3), weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+            x = as_product(x, self.weight, self.bias)
             return x.relu_() if self.relu else x
         convolve = convolve_and_rectify if self.relu else torch.conv2d
         x = convolve(x, self.weight, self.bias, padding=self.padding)
@@ -54,6 +51,16 @@ class Convolution:
             return self
         weight = nn.functional.pad(self.weight, (0, 0, 0, 0, 0, more_in, 0, more_out))
         return replace(self, weight=weight, bias=nn.functional.pad(self.bias, (0, more_out)))
+
+
+def as_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, linear: Callable[..., Tensor] = nn.functional.linear
+) -> Tensor:
+    """A convolution without padding, as one matrix product."""
+    windows = x.permute(0, 2, 3, 1).unfold(1, weight.shape[2], 1).unfold(2, weight.shape[3], 1)
+    if not weight.is_contiguous():  # channels last: follow its order, or all of fc6 would be copied
+        windows, weight = windows.movedim(3, -1), weight.permute(0, 2, 3, 1)
+    return linear(windows.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)

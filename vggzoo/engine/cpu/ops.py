@@ -1,63 +1,17 @@
-"""Feature maps of different sizes, laid end to end, their memory, and the small operations on them."""
+"""Feature maps of different sizes, laid end to end, and the small operations on them."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from vggzoo.compiling import compiled, subroutine
-from vggzoo.engine.cpu.simd import LINE, for_python
+from vggzoo.engine.cpu.memory import allocate
+from vggzoo.engine.cpu.simd import for_python
 from vggzoo.parallel import Team, shares
 
-_HUGE_PAGE = 2**21
 _WINDOW = 5
 _PIXELS_AT_A_TIME, _COLUMNS_AT_A_TIME = 32, 16
-
-Allocator = Callable[[Sequence[int], DTypeLike], np.ndarray]
-
-
-def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """An empty array that starts on a cache line and has a spare one behind it, for vectors that overshoot."""
-    return np.ndarray(shape, dtype, _block(_room(shape, dtype), LINE))
-
-
-class Scratch:
-    """Memory that is lent again and again. The system takes long to map and clear fresh blocks this large."""
-
-    def __init__(self, most_kept: int = 2**25) -> None:
-        """A block is kept for each borrower at once, with up to that many bytes."""
-        self._most_kept = most_kept
-        self._idle: list[np.ndarray] = []
-
-    @contextmanager
-    def lend(self) -> Iterator[Allocator]:
-        """In place of `allocate`, for arrays that last until the block ends."""
-        used = 0
-        try:
-            block = self._idle.pop()  # the last to come back is this thread's own, and still in its cache
-        except IndexError:
-            block = np.empty(0, np.uint8)
-
-        def take(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-            nonlocal used
-            start, used = used, used + _room(shape, dtype)
-            return np.ndarray(shape, dtype, block, start) if used <= len(block) else allocate(shape, dtype)
-
-        yield take
-        needed = min(used, self._most_kept)
-        self._idle.append(block if needed <= len(block) else _block(needed, _HUGE_PAGE))
-
-
-def _room(shape: Sequence[int], dtype: DTypeLike) -> int:
-    return (math.prod(shape) * np.dtype(dtype).itemsize // LINE + 2) * LINE
-
-
-def _block(size: int, unit: int) -> np.ndarray:
-    memory = np.empty((size // unit + 2) * unit, np.uint8)
-    return memory[-memory.ctypes.data % unit :]
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from vggzoo.engine.cpu.backend import CpuBackend, Kernel
+from vggzoo.engine.cpu.filters import pack_filters
 from vggzoo.engine.cpu.isa import PANEL, NumberFormat, this_processor
-from vggzoo.engine.cpu.ops import LRN, AdaptivePooling, Maps, allocate
+from vggzoo.engine.cpu.memory import allocate
+from vggzoo.engine.cpu.ops import LRN, AdaptivePooling, Maps
 from vggzoo.engine.cpu.pooling import Pool
-from vggzoo.engine.cpu.products import filters_shape, pack_filters
 from vggzoo.engine.cpu.rounding import round_weights
 from vggzoo.engine.cpu.sparse import Sparse
-from vggzoo.engine.cpu.transforms import filter_transform
 from vggzoo.engine.cpu.winograd import Winograd
 from vggzoo.engine.plan import Convolution, L2Pooling, Plan, Pooling, Step, Stretch, stride
 from vggzoo.models.vgg import LocalResponseNorm
-from vggzoo.parallel import Team, one_blas_thread
+from vggzoo.parallel import ALONE, Team
 
 _SCALE_FREE = Stretch | Pooling | nn.ReLU | nn.LeakyReLU | nn.Identity | nn.Dropout | nn.Dropout2d
 """Steps whose output channels grow as their input channels do."""
@@ -126,15 +126,8 @@ def _panels(layer: Convolution, width: int, gains: Gains) -> Iterator[np.ndarray
         yield weights.numpy() * (after[:, None] / gains[0])[..., None, None].numpy()
 
 
-@one_blas_thread()  # with more, the rounding would depend on how many
 def winograd_for(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains) -> Winograd:
-    outputs, inputs = layer.weight.shape[:2]
-    filters = allocate(filters_shape(outputs, span**2, inputs, numbers), numbers.dtype)
-    transform, width = filter_transform(span, layer.side).astype(np.float32), numbers.product_tile[1]
-    for packed, panel in zip(filters, _panels(layer, PANEL, gains), strict=True):
-        taps = torch.from_numpy(panel).reshape(-1, width, inputs, layer.side**2).permute(3, 0, 2, 1)
-        # Autocast, or a setting for matrix products, could make torch's own product one of bf16.
-        pack_filters((transform @ taps.flatten(1).numpy()).reshape(-1, *taps.shape[1:]), packed)
+    filters = pack_filters(layer.weight.numpy(), (gains[0].numpy(), gains[1].numpy()), span, numbers, allocate, ALONE)
     return Winograd(filters, span, span - layer.side + 1, (layer.bias * gains[1]).numpy(), layer.relu, layer.pool)
 
 

@@ -5,41 +5,34 @@ AMD's cores can do four integer additions while they do two multiplications. So 
 of c·d belong to one row and to one column, and are known beforehand. Whatever wraps round on the way comes back.
 """
 
-import numpy as np
-
 from vggzoo.engine.cpu.isa import PANEL, NumberFormat, format_of
-from vggzoo.engine.cpu.rounding import OWN_PRODUCTS, SCALES, round_weights
+from vggzoo.engine.cpu.rounding import OWN_PRODUCTS, SCALES
 from vggzoo.engine.cpu.simd import LANES, VECTOR, Array, Integer, Vector, vectorised
 
 
 def filters_shape(outputs: int, points: int, inputs: int, numbers: NumberFormat) -> tuple[int, ...]:
     """(panels, points, a panel's parts, steps, a part's channels, a lane's inputs). A part is a product's tile wide.
 
-    In int16, two more steps hold each channel's scale and its own products, negated.
+    In int16, two more steps hold each channel's scale and its own products.
     """
     width, steps = numbers.product_tile[1], inputs // numbers.per_lane
     return outputs // PANEL, points, PANEL // width, steps + 2 * numbers.rounds, width, numbers.per_lane
 
 
-def pack_filters(weights: np.ndarray, panel: np.ndarray) -> None:
-    """From (points, parts, inputs, a part's channels) into one panel of `filters_shape`."""
-    if not format_of(panel).rounds:
-        panel[..., 0] = weights
-        return
-    rounded, panel.view(np.float32)[:, :, -2, :, 0] = round_weights(weights)
-    points, parts, _, width = weights.shape
-    for half in (0, 1):
-        paired = rounded.reshape(points, parts, -1, 2, LANES, width)[:, :, :, half]
-        panel[:, :, :-2, :, half] = paired.reshape(points, parts, -1, width)
-    own = np.einsum("...sch,...sch->...ch", panel[:, :, :-2:2], panel[:, :, 1:-2:2], dtype=np.int32)
-    panel.view(np.int32)[:, :, -1, :, 0] = -own.sum(axis=-1, dtype=np.int32)
-
-
 @vectorised
 def multiply(
-    factors: Array, notes: Array, groups: Integer, filters: Array, panel: Integer, steps: Integer, products: Array
+    factors: Array,
+    notes: Array | None,
+    groups: Integer,
+    filters: Array,
+    panel: Integer,
+    steps: Integer,
+    products: Array,
 ) -> None:
-    """At every point, that many groups of `factors`, (points, tiles, inputs), by a panel: (tiles, points, PANEL)."""
+    """At every point, that many groups of `factors`, (points, tiles, inputs), by a panel: (tiles, points, PANEL).
+
+    Without `notes`, the factors are a panel of one part themselves, whose channels take the place of tiles.
+    """
     numbers, loop = format_of(filters), panel.loop
     (rows, width), at_once = numbers.product_tile, 2 if numbers.folded else 1
     parts, columns = PANEL // width, range(width // LANES)
@@ -49,10 +42,19 @@ def multiply(
     def weight(step: Integer, column: int) -> Vector:
         return (filters[panel, point, part] + (step * len(columns) + column) * VECTOR).load()
 
+    def factor(row: int, step: Integer) -> Vector:
+        tile = group * rows + row
+        return (
+            factors[point, tile] + step * 4 if notes else factors[point] + (step * PANEL + tile) * 4
+        ).load_repeated()
+
+    def note(row: int, kind: int) -> Vector:
+        return notes[group * rows + row, kind, point].load_repeated() if notes else factor(row, steps + kind)
+
     def start(row: int, column: int) -> Vector:
         if column >= numbers.folded:
             return steps.zeros()
-        return weight(steps + 1, column).minus_int32(notes[group * rows + row, OWN_PRODUCTS, point].load_repeated())
+        return steps.zeros().minus_int32(weight(steps + OWN_PRODUCTS, column)).minus_int32(note(row, OWN_PRODUCTS))
 
     def add_steps(total: Vector, left: list[Vector], right: list[Vector], column: int) -> Vector:
         if column < numbers.folded:
@@ -73,10 +75,10 @@ def multiply(
                         (ahead + step * pace).prefetch()
                     right = [[weight(step, column) for step in some] for column in columns]
                     for at, (row, column) in enumerate(cells):
-                        left = [(factors[point, group * rows + row] + step * 4).load_repeated() for step in some]
+                        left = [factor(row, step) for step in some]
                         sums[at] = add_steps(sums[at], left, right[column], column)
-                by_row = [notes[group * rows + row, SCALES, point].load_repeated() for row in range(rows)]
-                by_column = [weight(steps, column) for column in columns]
+                by_row = [note(row, SCALES) for row in range(rows)]
+                by_column = [weight(steps + SCALES, column) for column in columns]
                 for (row, column), total in zip(cells, sums, strict=True):
                     place = products[group * rows + row] + (point * PANEL + part * width + column * LANES) * 4
                     place.store(numbers.scaled(total, by_column[column], by_row[row]))

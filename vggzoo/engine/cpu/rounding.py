@@ -6,12 +6,14 @@ A row's scale depends on that row alone, and integer sums are exact, so other pi
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
+from itertools import product, repeat
 
 import numpy as np
 
 from vggzoo.compiling import subroutine
-from vggzoo.engine.cpu.isa import format_of
+from vggzoo.engine.cpu.isa import PANEL, format_of
 from vggzoo.engine.cpu.simd import LANES, VECTOR, Array, Constant, Integer, Vector, reduce_lanes, vectorised
 
 # Just under 2¹⁵, or under half of that where folded products add an input to a weight.
@@ -20,11 +22,12 @@ _INPUT_NORM = 46000  # just under the root of 2³¹. The weights' norm takes wha
 _LEAST_NORM = 1e-33  # so that the inverse of a scale is finite
 _LOST_SQUARES, _ENOUGH_SQUARES = 1e-33, 1e-18
 """More than a row's squares that are too small for fp32 can add up to, and a sum beside which that is nothing."""
+_AT_ONCE = 4  # vectors of columns, so that no sum waits for itself
 
 NOTES = 5
-SCALES, INVERSES, OWN_PRODUCTS, SQUARES, GREATEST_LANES = range(NOTES)
-"""A tile's notes on its row at each point: what it was divided by, and 1 over that; the int32 that folding must take
-away; and its sum of squares, in all and in the lane where that is greatest."""
+SCALES, OWN_PRODUCTS, INVERSES, SQUARES, GREATEST_LANES = range(NOTES)
+"""A tile's notes on its row at each point: what it was divided by; the int32 that folding must take away; 1 over
+its scale; and its sum of squares, in all and in the lane where that is greatest."""
 
 
 def round_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -38,6 +41,54 @@ def round_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         inverses = np.minimum(most_norm / norms.clip(1), _MOST).astype(np.float32)
         unit *= inverses
         return np.rint(unit, out=unit).astype(np.int16), (largest / inverses)[..., 0, :]
+
+
+@vectorised
+def round_columns(unrounded: Array, steps: Integer, packed: Array) -> None:
+    """At each point, the first rows of `unrounded`, (points, rows, PANEL), into a panel of `products.filters_shape`.
+
+    In int16 a lane takes two neighbouring rows, and the `steps` are even. In fp32 this only copies.
+    """
+    loop, numbers, width = steps.loop, format_of(packed), packed.shape[3]
+    ones = steps.repeated(1.0)
+
+    def rows(first: Integer, count: int) -> list[list[Vector]]:
+        """For each of the vectors in hand."""
+        return [[unrounded[point, first + row, channel].load() for row in range(count)] for channel in channels]
+
+    def store(step: Integer, vectors: Iterable[Vector]) -> None:
+        for start, vector in zip(starts, vectors, strict=True):
+            (start + step * packed.strides[2]).store(vector)
+
+    for point in loop(unrounded.shape[0]):
+        for some in loop(PANEL // LANES // _AT_ONCE):
+            channels = [(some * _AT_ONCE + vector) * LANES for vector in range(_AT_ONCE)]
+            starts = [packed[point, channel // width, 0, channel % width] for channel in channels]
+            if not numbers.rounds:
+                for step in loop(steps):
+                    store(step, (row for [row] in rows(step, 1)))
+                continue
+            largest, squares, own = ([start] * _AT_ONCE for start in (ones * _LEAST_NORM, ones * 0.0, ones * 0.0))
+            for step in loop(steps, largest):
+                largest[:] = map(reduce, repeat(Vector.greater_magnitude), rows(step * 2, 2), largest)
+            inverses = [ones / one for one in largest]
+            for step in loop(steps, squares):
+                for at, pair in enumerate(rows(step * 2, 2)):
+                    first, second = (row * inverses[at] for row in pair)
+                    squares[at] += first * first + second * second
+            shares = [(total.sqrt() * (1 / _INPUT_NORM)).maximum(ones * (1 / _MOST)) for total in squares]
+            inverses = [inverse / share for inverse, share in zip(inverses, shares, strict=True)]
+            for turn in loop(steps // 2, own):
+                both = []
+                for step in (turn * 2, turn * 2 + 1):
+                    for row, channel in product((step * 2, step * 2 + 1), channels):
+                        unrounded[point + 1, row, channel].prefetch()
+                    pairs = zip(rows(step * 2, 2), inverses, strict=True)
+                    both.append([(low * inverse).rounded_with(high * inverse) for (low, high), inverse in pairs])
+                    store(step, both[-1])
+                own[:] = map(numbers.multiply_add, own, *both)
+            store(steps + SCALES, map(Vector.__mul__, largest, shares))
+            store(steps + OWN_PRODUCTS, own)
 
 
 @subroutine
@@ -85,7 +136,7 @@ def _sum_and_greatest_lane(squares: Array, notes: Array, tile: Integer) -> None:
 
 @vectorised
 def _round(span: int, unrounded: Array, by_lane: Array, factors: Array, notes: Array, tile: Integer) -> None:
-    """A lane takes the same lane of two vectors. `products.pack_filters` pairs the weights to match."""
+    """A lane takes the same lane of two vectors. `filters.pack_filters` pairs the weights to match."""
     loop, numbers = tile.loop, format_of(factors)
     for y in loop(span):
         points, own = [y * span + x for x in range(span)], [tile.zeros()] * span

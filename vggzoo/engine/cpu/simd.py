@@ -87,6 +87,11 @@ class Vector(Value):
         """The greater of the two in each lane. A NaN in this one stays."""
         return self._like(self.builder.select(self.builder.fcmp_ordered(">", other.raw, self.raw), other.raw, self.raw))
 
+    def greater_magnitude(self, other: "Vector") -> "Vector":
+        """The greater of this one, which is not negative, and the other's absolute value. A NaN in either stays."""
+        ours, theirs = self._as(_INT32), self.builder.and_(other._as(_INT32), _INT32(2**31 - 1))
+        return self._like(self.builder.select(self.builder.icmp_signed(">", theirs, ours), theirs, ours))
+
     def rounded_with(self, other: "Vector") -> "Vector":
         """Both to the nearest int16, which they must fit. A lane holds this one's and then the other's."""
         low, high = ((side + _ROUNDER)._as(_INT16) for side in (self, other))
@@ -165,6 +170,16 @@ class Integer(Value):
 
     def __xor__(self, other: "Integer") -> "Integer":
         return Integer(self.builder, self._emit("xor", other))
+
+    def __invert__(self) -> "Integer":
+        return Integer(self.builder, self.builder.not_(self.raw))
+
+    def __rshift__(self, other: "Integer | int") -> "Integer":
+        return Integer(self.builder, self._emit("lshr", other))
+
+    def at_most(self, other: "Integer") -> "Integer":
+        is_less = self.builder.icmp_signed("<", self.raw, other.raw)
+        return Integer(self.builder, self.builder.select(is_less, self.raw, other.raw))
 
     def _pointer(self, to: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.raw, to.as_pointer())
@@ -277,13 +292,15 @@ def constant(count: int) -> Constant:
 
 
 def vectorised(emit: Callable[..., None]) -> Any:
-    """Make `emit` callable from a `compiled` function. It is given `Array`s, `Integer`s, and constants as `int`."""
+    """Make `emit` callable from a `compiled` function. It is given `Array`s, `Integer`s, constants as `int`, and None."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Sequence[ir.Value]) -> None:
         def integers(raw: ir.Value) -> list[Integer]:
             return [Integer(builder, one) for one in cgutils.unpack_tuple(builder, raw)]
 
-        def wrap(kind: types.Type, raw: ir.Value) -> Integer | int:
+        def wrap(kind: types.Type, raw: ir.Value) -> Integer | int | None:
+            if kind == types.none:
+                return None
             if isinstance(kind, types.BaseTuple):
                 return len(kind)
             if not isinstance(kind, types.Array):

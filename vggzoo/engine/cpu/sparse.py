@@ -12,7 +12,8 @@ import numpy as np
 
 from vggzoo.compiling import compiled
 from vggzoo.engine.cpu.isa import format_of
-from vggzoo.engine.cpu.ops import Maps, allocate
+from vggzoo.engine.cpu.memory import allocate
+from vggzoo.engine.cpu.ops import Maps
 from vggzoo.engine.cpu.rounding import input_scale
 from vggzoo.engine.cpu.simd import LANES, LINE, VECTOR, Array, Constant, Integer, constant, vectorised
 from vggzoo.parallel import Team, shares

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vggzoo.engine.cpu.ops import Allocator
+from vggzoo.engine.cpu.memory import Allocator
 from vggzoo.engine.cpu.winograd import TILES_WORTH_A_THREAD
 from vggzoo.parallel import Team
 

@@ -7,38 +7,43 @@ which share their even and their odd terms. A tile reads `span` pixels a side, o
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from itertools import product
 from operator import add
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from vggzoo.engine.cpu.isa import PANEL, format_of
-from vggzoo.engine.cpu.simd import LANES, VECTOR, Array, Integer, Vector, vectorised
+from vggzoo.engine.cpu.simd import BITS, LANES, LINE, VECTOR, Array, Integer, Vector, vectorised
 
 # By span. With two points the transforms change nothing. With six, the usual ±1 and ±2 amplify rounding much more.
 _PAIRS = {2: (), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 
 
-def filter_transform(span: int, side: int) -> np.ndarray:
-    """(span², side²): from a flattened filter to its flattened transform."""
-    finite = [point ** np.arange(side) / polyval(point, _basis(span, point)) for point in _points(span)]
-    line = np.array([*finite, np.eye(side)[-1]])
-    return np.kron(line, line)
-
-
 @vectorised
-def transform_input(span: int, pixels: Array, tile: Integer, spare: Array, squares: Array, factors: Array) -> None:
+def transform_input(
+    span: int,
+    pixels: Array,
+    tile: Integer,
+    gains: Array | None,
+    masks: Array | None,
+    spare: Array,
+    squares: Array,
+    factors: Array,
+) -> None:
     """From a tile's `pixels`, by address, to its `factors`, (points, tiles, inputs).
 
     If those are integers, they stay in `spare`, (vectors, points, lanes), and their `squares` are summed over vectors.
+    Channels are multiplied by any `gains`. Any `masks` have a bit for each channel, and are by address too.
     """
     loop, vectors, is_rounded = tile.loop, spare.shape[0], format_of(factors).rounds
     for column in loop(span):
-        addresses = [pixels[tile, column + y * span].load_integer() for y in range(span)]
+        read = _reader(pixels, masks, tile, [column + y * span for y in range(span)])
         for vector in loop(vectors):
-            for y, value in enumerate(_input_line([(pixel + vector * VECTOR).load() for pixel in addresses])):
+            line = [value * gains[vector * LANES].load() if gains else value for value in read(vector)]
+            for y, value in enumerate(_input_line(line)):
                 (spare[vector] + (column + y * span) * VECTOR).store(value)
     for row in loop(span):
         points, sums = [row * span + x for x in range(span)], [tile.zeros()] * span
@@ -53,6 +58,29 @@ def transform_input(span: int, pixels: Array, tile: Integer, spare: Array, squar
         if is_rounded:
             for point, total in zip(points, sums, strict=True):
                 (squares + point * VECTOR).store(total)
+
+
+@vectorised
+def transform_filter(
+    span: int, side: int, pixels: Array, tile: Integer, masks: Array | None, spare: Array, totals: Array, factors: Array
+) -> None:
+    """A panel of filters, from their taps as `transform_input` takes pixels. The taps are added to their `totals`."""
+    loop, vectors = tile.loop, PANEL // LANES
+    for column in loop(side):
+        read = _reader(pixels, masks, tile, [column + y * side for y in range(side)])
+        for y in range(side):
+            for line in range(0, PANEL * 4, LINE):
+                (pixels[tile + 1, column + y * side].load_integer() + line).prefetch()
+        for vector in loop(vectors):
+            taps, total = read(vector), totals[vector * LANES]
+            total.store(reduce(add, taps) + total.load())
+            for y, value in enumerate(_filter_line(taps, span)):
+                (spare[vector] + (column + y * span) * VECTOR).store(value)
+    for row in loop(span):
+        for vector in loop(vectors):
+            line = [(spare[vector] + (row * span + x) * VECTOR).load() for x in range(side)]
+            for x, value in enumerate(_filter_line(line, span)):
+                (factors[row * span + x, tile] + vector * VECTOR).store(value)
 
 
 @vectorised
@@ -78,27 +106,79 @@ def finish_rows(
     bias: Array,
     floor: Array,
     pixels: Array,
+    masks: Array | None,
 ) -> None:
-    """The second half, to the tile's `pixels`, by address. They are pooled in windows of that side, if it is 2."""
+    """The second half, to the tile's `pixels`, by address. They are pooled in windows of that side, if it is 2.
+
+    Any `masks`, by address too, get what `rectified` says of each pixel before pooling.
+    """
     side, least = stride // window, floor.load_repeated()
-
-    def row(y: Integer, vector: Integer) -> list[Vector]:
-        places = [(vector * LANES + (y * span + x) * PANEL) * 4 for x in range(span)]
-        return _output_line([(spare + place).load() for place in places], stride)
-
-    def greater(first: Vector, second: Vector, edge: Integer | int) -> Vector:
-        return first.maximum(second + edges[tile, edge].load_repeated())
 
     for y in tile.loop(side):
         addresses = [pixels[tile, y * side + x].load_integer() for x in range(side)]
         for vector in tile.loop(PANEL // LANES):
-            values, channel = row(y * window, vector), panel * PANEL + vector * LANES
-            if window == 2:
-                values = [greater(*pair, y + side) for pair in zip(values, row(y * 2 + 1, vector), strict=True)]
-                values = [greater(values[2 * x], values[2 * x + 1], x) for x in range(side)]
+            rows = [_finished_row(span, stride, spare, y * window + i, vector) for i in range(window)]
+            channel = panel * PANEL + vector * LANES
             shift = bias[channel].load()
-            for address, value in zip(addresses, values, strict=True):
-                (address + channel * 4).store((value + shift).maximum(least))
+            for x, address in enumerate(addresses):
+                corners = [row[x * window : (x + 1) * window] for row in rows]
+                outside = [edges[tile, edge].load_repeated() for edge in (x, y + side)] if window == 2 else []
+                value, bits = rectified(corners, shift, least, *outside)
+                (address + channel * 4).store(value)
+                for (i, j), passes in zip(product(range(window), repeat=2), bits if masks else (), strict=False):
+                    mask = masks[tile, (y * window + i) * stride + x * window + j].load_integer()
+                    (mask + (panel * PANEL // LANES + vector) * BITS.itemsize).store_bits(passes)
+
+
+@vectorised
+def add_rows(span: int, stride: int, spare: Array, sums: Array, tile: Integer, panel: Integer) -> None:
+    """The second half, added to `sums`, (tiles, pixels, channels)."""
+    for y in tile.loop(stride):
+        for vector in tile.loop(PANEL // LANES):
+            for x, value in enumerate(_finished_row(span, stride, spare, y, vector)):
+                place = sums[tile, y * stride + x, panel * PANEL + vector * LANES]
+                place.store(place.load() + value)
+
+
+def rectified(
+    window: Sequence[Sequence[Vector]], shift: Vector, least: Vector, *outside: Vector
+) -> tuple[Vector, list[Integer]]:
+    """The greatest of 1 or 2×2 pixels, shifted and then clipped. For each, the lanes in which its gradient passes.
+
+    The first of equal pixels wins. What `tiles.mark_edges` gives for the second column and row keeps those `outside`.
+    """
+    if len(window) == 1:
+        value = window[0][0] + shift
+        return value.maximum(least), [value.exceeds(least)]
+    right, below = outside or (-0.0, -0.0)
+    (a, b), (c, d) = ((first, second + right) for first, second in window)
+    upper, lower = a.maximum(b), c.maximum(d) + below
+    value, [passes] = rectified([[upper.maximum(lower)]], shift, least)
+    rows = passes & ~lower.exceeds(upper), passes & lower.exceeds(upper)
+    columns = b.exceeds(a), d.exceeds(c)
+    return value, [
+        row & column for row, is_right in zip(rows, columns, strict=True) for column in (~is_right, is_right)
+    ]
+
+
+def _reader(
+    pixels: Array, masks: Array | None, tile: Integer, some: list[Integer]
+) -> Callable[[Integer], list[Vector]]:
+    """What loads a vector of each of those pixels."""
+    addresses = [pixels[tile, one].load_integer() for one in some]
+    bits = [masks[tile, one].load_integer() for one in some] if masks else []
+
+    def read(vector: Integer) -> list[Vector]:
+        values = [(address + vector * VECTOR).load() for address in addresses]
+        masked = zip(values, bits, strict=False)
+        return [value.where((mask + vector * BITS.itemsize).load_bits()) for value, mask in masked] or values
+
+    return read
+
+
+def _finished_row(span: int, stride: int, spare: Array, y: Integer, vector: Integer) -> list[Vector]:
+    places = [(vector * LANES + (y * span + x) * PANEL) * 4 for x in range(span)]
+    return _output_line([(spare + place).load() for place in places], stride)
 
 
 def _points(span: int) -> list[float]:
@@ -117,6 +197,17 @@ def _input_line(line: Sequence[Vector]) -> list[Vector]:
         even, odd = (_weighted(_basis(span, point)[parity::2], line[parity::2]) for parity in (0, 1))
         factors += [even + odd, even - odd]
     return [*factors, _weighted(_basis(span, math.inf), line)]
+
+
+def _filter_line(taps: Sequence[Vector], span: int) -> list[Vector]:
+    def weights(point: float) -> np.ndarray:
+        return point ** np.arange(len(taps)) / polyval(point, _basis(span, point))
+
+    factors = [_weighted(weights(0), taps)]
+    for point in _PAIRS[span]:
+        even, odd = (_weighted(weights(point)[parity::2], taps[parity::2]) for parity in (0, 1))
+        factors += [even + odd, even - odd]
+    return [*factors, taps[-1]]
 
 
 def _output_line(line: Sequence[Vector], stride: int) -> list[Vector]:

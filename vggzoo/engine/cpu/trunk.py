@@ -16,7 +16,8 @@ from torch import nn
 
 from vggzoo.engine.cpu.isa import NumberFormat
 from vggzoo.engine.cpu.layers import Convolving, rectifying
-from vggzoo.engine.cpu.ops import Allocator, Scratch, allocate, rescale
+from vggzoo.engine.cpu.memory import Allocator, Scratch, allocate
+from vggzoo.engine.cpu.ops import rescale
 from vggzoo.engine.cpu.pack import balanced, kernel_for, span_for
 from vggzoo.engine.cpu.pooling import Pool
 from vggzoo.engine.cpu.simd import LANES

@@ -12,13 +12,14 @@ from itertools import product
 
 import numpy as np
 
-from vggzoo.compiling import compiled
+from vggzoo.compiling import compiled, if_given
 from vggzoo.engine.cpu.isa import PANEL, format_of
-from vggzoo.engine.cpu.ops import Maps, Scratch
+from vggzoo.engine.cpu.memory import Scratch
+from vggzoo.engine.cpu.ops import Maps
 from vggzoo.engine.cpu.products import multiply
 from vggzoo.engine.cpu.rounding import NOTES, round_tile
 from vggzoo.engine.cpu.simd import LANES, Constant, constant
-from vggzoo.engine.cpu.tiles import READS, WRITES, keep_ahead, list_tiles, locate, mark_edges
+from vggzoo.engine.cpu.tiles import MASKS, READS, WRITES, keep_ahead, list_tiles, locate, mark_edges
 from vggzoo.engine.cpu.transforms import finish_rows, transform_columns, transform_input
 from vggzoo.parallel import Team
 
@@ -39,6 +40,8 @@ class Winograd:
     pool: bool
     ceil: bool = False
     """Whether pooling keeps an odd last row or column, as Caffe's does."""
+    gains: np.ndarray | None = None
+    """What the input's channels are multiplied by, if they do not come balanced."""
 
     def __call__(self, source: Maps, team: Team) -> Maps:
         return in_bands([self], source, team)
@@ -57,7 +60,17 @@ class Winograd:
         """Small filters stay in the cache beside a few tiles. Large ones are read from memory once for each chunk."""
         return self.group * math.ceil(min(inputs, 512) / 5 / self.group)
 
-    def convolve(self, source: np.ndarray, tiles: np.ndarray, target: np.ndarray, part: slice, panels: slice) -> None:
+    def convolve(
+        self,
+        source: np.ndarray,
+        tiles: np.ndarray,
+        target: np.ndarray,
+        part: slice,
+        panels: slice,
+        masks: tuple[np.ndarray | None, np.ndarray | None] = (None, None),
+        unpool: bool = False,
+    ) -> None:
+        """The `masks` are those that the source is read through, and those that are written with the target."""
         points, vectors, chunk = self.span**2, math.ceil(source.shape[1] / LANES), self.chunk(source.shape[1])
         layer = self.filters, *map(constant, (self.span, self.stride)), self.group, self.bias, self.relu, self.pool
         with _BUFFERS.lend() as take:
@@ -67,7 +80,8 @@ class Winograd:
                 take((max(vectors, PANEL // LANES), points | 1, LANES), np.float32),
                 take((math.ceil(points / LANES) * LANES, LANES), np.float32),
             )
-            _convolve(source, tiles[part], panels.start, panels.stop, *layer, *buffers, target)
+            reading = source, self.gains, int(unpool), *masks
+            _convolve(*reading, tiles[part], panels.start, panels.stop, *layer, *buffers, target)
 
 
 def in_bands(layers: Sequence[Winograd], source: Maps, team: Team) -> Maps:
@@ -101,6 +115,10 @@ def in_bands(layers: Sequence[Winograd], source: Maps, team: Team) -> Maps:
 @compiled
 def _convolve(
     source: np.ndarray,
+    gains: np.ndarray | None,
+    unpool: int,
+    source_masks: np.ndarray | None,
+    target_masks: np.ndarray | None,
     tiles: np.ndarray,
     first_panel: int,
     end_panel: int,
@@ -125,15 +143,21 @@ def _convolve(
     factors[:, len(tiles) : size] = 0  # rows that only fill up a group
     inputs, outputs = np.zeros((size + 1, len(factors)), np.int64), np.zeros((size, len(factors)), np.int64)
     notes, edges = np.zeros((size, NOTES, len(squares)), np.float32), np.zeros((size, len(stride)), np.float32)
+    bits = np.zeros_like(outputs)
+    reading, writing = if_given(source_masks, bits), if_given(target_masks, bits)
 
     for start in range(0, len(tiles), size):
         chunk = tiles[start : start + size]
-        locate(source, chunk[:, READS], len(span), padding, inputs)
+        locate(source, chunk[:, READS], len(span), unpool, padding, inputs)
+        if source_masks is not None:
+            locate(source_masks, chunk[:, MASKS], len(span), 0, padding, bits)
+        if target_masks is not None:
+            locate(target_masks, chunk[:, MASKS], len(stride), 0, discard, bits)
         for tile in range(len(chunk)):
-            transform_input(span, inputs, tile, unrounded, squares, factors)
+            transform_input(span, inputs, tile, gains, reading, unrounded, squares, factors)
             if factors.itemsize == 2:
                 round_tile(span, unrounded, squares, factors, notes, tile)
-        locate(target, chunk[:, WRITES], len(stride) >> pool, discard, outputs)
+        locate(target, chunk[:, WRITES], len(stride) >> pool, 0, discard, outputs)
         if pool:
             mark_edges(chunk[:, READS], len(span), edges)
         for panel in range(first_panel, end_panel):
@@ -141,6 +165,6 @@ def _convolve(
             for tile in range(len(chunk)):
                 transform_columns(span, stride, products, tile, spare)
                 if pool:
-                    finish_rows(span, stride, _POOLED, spare, tile, panel, edges, bias, floor, outputs)
+                    finish_rows(span, stride, _POOLED, spare, tile, panel, edges, bias, floor, outputs, writing)
                 else:
-                    finish_rows(span, stride, _UNPOOLED, spare, tile, panel, edges, bias, floor, outputs)
+                    finish_rows(span, stride, _UNPOOLED, spare, tile, panel, edges, bias, floor, outputs, writing)
