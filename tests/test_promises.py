@@ -234,6 +234,19 @@ def test_a_run_resumes_after_recipes_have_gained_keys(project, run):
     assert "Resuming at step 12." in run("train chain.toml photos --out runs/stopped --workers 1").err
 
 
+def test_a_finished_run_is_lengthened_and_keeps_the_pictures_that_it_held_out(project, run, vggzoo_cli):
+    evaluate = "evaluate photos --model runs/model --split val --views single-crop"
+    assert "repeat its `vggzoo train` command" in vggzoo_cli(*evaluate.split()).err
+    command = "train model.toml photos --out runs/model --workers 1 --set steps=49"
+    assert "Resuming at step 48." in run(command).err
+    assert "is already finished" in run(command).err
+    folders = RELEASED / "project/runs/model", project / "runs/model"
+    before, after = (json_lines((folder / "metrics.jsonl").read_text()) for folder in folders)
+    assert after[:-2] == before
+    assert after[-1]["loss"] == pytest.approx(before[-1]["loss"], rel=0.1)  # one more step, at a rate of 3e-5
+    assert "on 3 val pictures" in run(evaluate).out
+
+
 def test_a_finished_run_is_known_as_finished(project, run):
     command = "train localise boxes.csv --model runs/model --set batch=4 --set steps=8 --out runs/finder --workers 1"
     assert run(command).err.count("is already finished") == 3

@@ -73,13 +73,14 @@ def test_a_run_killed_and_terminated_ends_exactly_as_an_unbroken_one(chain, vggz
     for kind in ("train", "val"):
         curves = [[(r["stage"], r["step"], r["loss"]) for r in records(out, kind)] for out in (whole, broken)]
         assert curves[0] == curves[1]
-    assert not (broken / "checkpoint.safetensors").exists()
 
 
-def test_two_ranks_with_accumulation_give_the_weights_of_one(data, vggzoo_cli, tmp_path):
+def test_two_ranks_with_accumulation_lengthen_a_run_as_one_does(data, vggzoo_cli, tmp_path):
     changes = [f"--set={change}" for change in ("batch=10", "steps=5", "dropout=0", "learning_rate=0.01")]
     arguments = ["train", "modern", str(data), "--model", "vgg_narrow_a", *changes, *ON_CPU]
     one, two = tmp_path / "one", tmp_path / "two"
+    assert vggzoo_cli(*arguments, "--set=steps=1", "--out", one).status == 0
+    shutil.copytree(one, two)
     assert vggzoo_cli(*arguments, "--out", one).status == 0
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", "-m", "vggzoo", *arguments, "--micro-batch=4", f"--out={two}"]
@@ -90,6 +91,9 @@ def test_two_ranks_with_accumulation_give_the_weights_of_one(data, vggzoo_cli, t
     for alone, shared in zip(records(one, "val"), records(two, "val"), strict=True):
         assert shared["images"] == 9
         assert shared["loss"] == pytest.approx(alone["loss"], abs=1e-5)
+    alone, shared = (json.loads((out / "validation.json").read_bytes()) for out in (one, two))
+    assert (shared["step"], shared["confusion"]) == (5, alone["confusion"])
+    assert [{**own, "lead": 0} for own in shared["mistakes"]] == [{**own, "lead": 0} for own in alone["mistakes"]]
 
 
 def test_a_changed_recipe_seed_or_data_set_is_refused_by_name(chain, vggzoo_cli, tmp_path):
@@ -136,7 +140,7 @@ def test_a_split_that_leaks_is_also_scored_without_its_leaks(chain, data, vggzoo
     clean, leaky = (read_config(tmp_path / out)["vggzoo"]["metrics"] for out in ("clean", "leaky"))
     assert (leaky["images"], leaky["images_without_leaks"]) == (12, 9)
     assert leaky["loss_without_leaks"] == pytest.approx(clean["loss"], rel=1e-5)
-    assert f"top-1 error {clean['top1_error']:.1%}, top-5 error 0.0% on the 9 without a copy" in outcome.out
+    assert f"top-1 error {clean['top1_error']:.1%} on the 9 without a copy" in outcome.out
     assert "top-1 error without leaks" in (tmp_path / "leaky/report.html").read_text()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from vggzoo.data.datasets import open_dataset
-from vggzoo.training.loop import Machine
+from vggzoo.training.loop import Machine, Silent
 from vggzoo.training.pictures import choose_pictures
 from vggzoo.training.recipe import read_recipe
 
@@ -14,6 +14,14 @@ CPU = Machine("cpu", "fp32", workers=1)
 CLASSES = ("blue", "green", "red")
 # Net A alone, narrow, with the scaled initialisation that a narrow net needs.
 NARROW_A = ("stages=a", "a.model=vgg_narrow_a", "init=glorot", "batch=4")
+
+
+class Heard(Silent):
+    def __init__(self):
+        self.remarks = []
+
+    def remark(self, text):
+        self.remarks.append(text)
 
 
 def paint(root, train=6, val=3):

@@ -80,7 +80,7 @@ def test_only_the_samples_own_class_is_scored_and_learns(batches):
     outputs[3, batch.labels[3], 0] += 2
     outputs.requires_grad_()
     objective = Regression(pictures)
-    scores = mean_scores(objective, [objective.tally(outputs.detach().flatten(1), batch).tolist()])
+    scores = mean_scores(objective, objective.tally(outputs.detach().flatten(1), batch).tolist())
     assert scores == pytest.approx({"images": 6, "loss": 2 / 6, "localisation_error": 1 / 6})
     objective.loss(outputs.flatten(1), batch).backward()
     assert outputs.grad.nonzero().tolist() == [[3, 1, 0]]

@@ -11,20 +11,12 @@ from PIL import Image
 from safetensors.torch import load_file
 from timm.data import create_transform, resolve_model_data_config
 
-from tests.training.scenes import CLASSES, CPU, narrow_a, pictures_in, records
+from tests.training.scenes import CLASSES, CPU, Heard, narrow_a, pictures_in, records
 from vggzoo.errors import RunError
 from vggzoo.training.loader import Loader
 from vggzoo.training.loop import Silent
 from vggzoo.training.recipe import read_recipe
 from vggzoo.training.run import train
-
-
-class Heard(Silent):
-    def __init__(self):
-        self.remarks = []
-
-    def remark(self, text):
-        self.remarks.append(text)
 
 
 def test_finetuning_leaves_a_folder_that_timm_scores_as_validation_did(pictures, narrow_model, tmp_path):

@@ -31,7 +31,7 @@ def train(
     micro_batch: Annotated[int | None, Option(min=1, help="The most pictures in the net at once.")] = None,
     checkpoint_minutes: Annotated[float, Option(min=0, help="How often the whole state is saved.")] = 10,
 ) -> None:
-    """Train or fine-tune a net. The same command resumes a run that was stopped."""
+    """Train or fine-tune a net. The same command resumes a run that was stopped, or with more epochs lengthens it."""
     from vggzoo.data.datasets import open_dataset
     from vggzoo.training.recipe import read_recipe
 
@@ -58,22 +58,22 @@ def train(
 
     with joined(choose_device(flags.device)) as ranks:
         pictures = ranks.on_first(choose)
+        classes = len(pictures.classes)
         if dry_run or not folder:
-            finished = folder.finished() if folder and folder.check(pictures, seed) else []
-            lines = list(
-                reports.describe_plan(chosen, pictures, run.measure_rates(chosen, pictures, machine), finished)
-            )
+            chosen, lines = folder.check(pictures, seed) if folder else (chosen, [])
+            finished = RunFolder(out, chosen).finished() if out else []
+            lines += reports.describe_plan(chosen, pictures, run.measure_rates(chosen, pictures, machine), finished)
         else:
             ranks.on_first(lambda: note(reports.describe_data(pictures)))
             try:
-                with _Display(partial(reports.write_report, folder, pictures, seed)) as display:
+                with _Display(partial(reports.write_report, folder, pictures, seed), classes) as display:
                     scores = run.train(chosen, pictures, folder.path, seed=seed, machine=machine, listener=display)
                     ranks.on_first(display.write_report)
             except Stopped as stopped:
                 if not ranks.rank:
                     note(stopped)
                 raise Exit(128 + stopped.number) from None
-            lines = [f"{name}: {reports.describe_scores(own)}" for name, own in scores.items()]
+            lines = [f"{name}: {reports.describe_scores(own, classes)}" for name, own in scores.items()]
             lines.append(f"The model is in {out}, and its curves are in {folder.path / 'report.html'}.")
     if not ranks.rank:
         say(*lines)
@@ -82,8 +82,8 @@ def train(
 class _Display(AbstractContextManager["_Display"]):
     """A `Listener`: a bar for the stage in hand, a line for each validation, and a report that keeps up with them."""
 
-    def __init__(self, write_report: Callable[[], None]) -> None:
-        self.write_report, self._bar = write_report, progress_bar()
+    def __init__(self, write_report: Callable[[], None], classes: int) -> None:
+        self.write_report, self._classes, self._bar = write_report, classes, progress_bar()
 
     def __exit__(self, failure: object, *_: object) -> None:
         if self._bar.tasks:
@@ -110,7 +110,8 @@ class _Display(AbstractContextManager["_Display"]):
         if record["kind"] == "train":
             self._bar.update(self._task, description=f"{record['stage']}, loss {record['loss']:.3f}")
         elif record["kind"] == "val":
-            note(f"{record['stage']}, step {record['step']:,} (epoch {record['epoch']:.1f}): {describe_scores(record)}")
+            scores = describe_scores(record, self._classes)
+            note(f"{record['stage']}, step {record['step']:,} (epoch {record['epoch']:.1f}): {scores}")
             self.write_report()
         else:
             note(f"Skipping {record['path']}: {record['reason']}.")

@@ -17,6 +17,10 @@ from vggzoo.data.voc import read_voc
 from vggzoo.errors import DataError, SettingError
 
 
+class NoLabels(DataError):
+    """The split that was to be scored has no labelled pictures."""
+
+
 def open_dataset(
     path: str | os.PathLike[str],
     *,
@@ -115,7 +119,7 @@ def pictures_to_score(
         if dataset.as_stored and dataset.samples
         else "Give a folder for each class or a CSV list with labels, or choose other pictures with --split."
     )
-    raise DataError(f"{data} has no labelled pictures {f'in {split}' if split else 'outside train'}. {fix}")
+    raise NoLabels(f"{data} has no labelled pictures {f'in {split}' if split else 'outside train'}. {fix}")
 
 
 def existing(path: str | os.PathLike[str]) -> Path:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from vggzoo.data.datasets import pictures_to_score
+from vggzoo.data.datasets import NoLabels, open_dataset, pictures_to_score
+from vggzoo.data.files import Content
 from vggzoo.data.images import Reading
-from vggzoo.data.samples import Dataset, Sample, describe_classes
+from vggzoo.data.samples import SPLIT_NAMES, Dataset, Sample, describe_classes
 from vggzoo.distributed import Ranks
-from vggzoo.errors import DataError
+from vggzoo.errors import DataError, RunError
 from vggzoo.evaluation.fusion import Fusion, View
+from vggzoo.evaluation.held_out import held_out, recorded, trained_on
 from vggzoo.files import write_lines
 from vggzoo.metrics import error_rates, interval, ranks_of
+from vggzoo.models.load import resolve
 from vggzoo.models.outputs import is_ilsvrc, outputs_for, spelt_out
 from vggzoo.models.registry import DEFAULT_MODEL
 from vggzoo.paper import departures, nearest_row
@@ -47,7 +50,7 @@ class Evaluation(Job[EvaluationResults]):
     split: str | None = None
 
     def _prepare(self, ranks: Ranks) -> Work:
-        self._dataset = dataset = _each_once(pictures_to_score(self.data, self.split, options=self.options))
+        self._dataset = dataset = self._pictures()
         files = list(map(dataset.file, dataset.samples))
         reading = Reading.of(files, dataset.as_stored, self.pixel_range)
         self._fusion = fusion = Fusion(self.models, self.views, self.scales, self.device, self.precision, reading)
@@ -55,6 +58,30 @@ class Evaluation(Job[EvaluationResults]):
         paths, views = [sample.path for sample in dataset.samples], list(map(self._row_file, fusion.views))
         data = dataset.source or dataset.root
         return Work(dataset.root, data, paths, list(map(Item, files)), views, dataset.is_benchmark)
+
+    def _pictures(self) -> Dataset:
+        try:
+            return _each_once(pictures_to_score(self.data, self.split, options=self.options))
+        except NoLabels as error:
+            if SPLIT_NAMES.get(self.split or "") != "val":
+                raise
+            try:
+                lines = recorded(self.models)
+            except RunError as cause:
+                raise DataError(f"{error} {cause}") from cause
+        dataset = open_dataset(self.data, splits=["train", None], options=self.options)
+        labelled = tuple(sample for sample in dataset.samples if sample.label is not None)
+        return held_out(_each_once(replace(dataset, samples=labelled)), lines, self.models[0])
+
+    def _trained_on(self, samples: Sequence[Sample], contents: Mapping[Path, Content]) -> Iterator[str]:
+        scored = [contents[self._dataset.file(sample)] for sample in samples]
+        for model in () if self._dataset.is_benchmark else self.models:
+            if count := trained_on(model, scored):
+                fix = " Add --split val to score those that it held out." * (samples[0].split is None)
+                yield (
+                    f"Warning: {resolve(model).title} was trained on {count:,} of these {len(samples):,} pictures, "
+                    f"so this score flatters it.{fix}"
+                )
 
     def _row_file(self, view: View) -> RowFile:
         """A view that is new outdates nothing."""
@@ -93,6 +120,7 @@ class Evaluation(Job[EvaluationResults]):
         scales = list(dict.fromkeys(view.short_side for view in fusion.views))
         weights = list({view.net: view.net.record(view.reading) for view in fusion.views}.values())
         row, remarks = None, [f"DATA has {describe_classes(dataset.classes)}.", *dataset.remarks]
+        remarks += self._trained_on(samples, filled[-1].contents)
         remarks += _doubts(ranks, len(self._outputs), fusion.width)
         if is_ilsvrc(fusion.labels or ()):
             row = nearest_row([net.config["architecture"] for net in fusion.nets], self.views, scales)

@@ -5,8 +5,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vggzoo.models.outputs import spelt_out
-from vggzoo.reports.page import heat_map, thumbnail, write_page
-from vggzoo.runs.results import REPORT, EvaluationResults, ExtractionResults, LocalisationResults, Record, shareable
+from vggzoo.reports.classification import sections
+from vggzoo.reports.page import thumbnail, write_page
+from vggzoo.runs.results import (
+    REPORT,
+    EvaluationResults,
+    ExtractionResults,
+    LocalisationResults,
+    Record,
+    shareable,
+    worth_showing,
+)
 
 _METRICS = {
     "mean_class_recall": "Mean class recall",
@@ -14,7 +23,6 @@ _METRICS = {
     "mean_average_precision": "Mean average precision",
 }
 _PAIRS_SHOWN = 12
-_MOST_CLASSES_IN_A_TABLE = 20
 
 ErrorRates = EvaluationResults | LocalisationResults
 
@@ -45,6 +53,8 @@ def present(folder: Path, results: ExtractionResults | ErrorRates) -> list[str]:
             page, files = "localisation.html", "boxes.jsonl, report.html and the drawn pictures"
             values |= {"name": f"Boxes in {results.data}" if figures else "Boxes", "spelt_out": spelt_out}
             file_of = folder.joinpath  # it shows the drawn pictures
+        else:
+            values["errors"] = _error_titles(results)
     values["thumbnail"] = lambda path, *side: thumbnail(file_of(path), *side)
     write_page(folder / REPORT, page, run=results, summary=summary, figures=figures, **values)
     return [summary, *lines, *results.remarks, f"Wrote {folder}: {files}."]
@@ -67,16 +77,8 @@ def _percent(value: float, spread: float | None) -> str:
 
 
 def _scored(results: ExtractionResults) -> Record:
-    names, cells = [one["name"] for one in results.classes], results.confusion
-    shares = {(true, said): count / results.classes[true]["predictions"] for true, said, count in cells}
-    confused = sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])[:_PAIRS_SHOWN]
     return {
-        "classes": sorted(results.classes, key=lambda one: (one["score"] is None, one["score"] or 0)),
-        "names": names,
-        "counts": {(true, said): count for true, said, count in cells},
-        "shares": shares,
-        "heat_map": heat_map(shares, len(names)) if cells and len(names) > _MOST_CLASSES_IN_A_TABLE else None,
-        "confused": [(names[true], names[said], count) for true, said, count in confused],
+        "by_class": sections(results.classes, results.confusion, results.mistakes),
         "leaks": results.duplicates and results.duplicates["pairs"][:_PAIRS_SHOWN],
         "copies": results.copies and results.copies["examples"],
     }
@@ -100,7 +102,7 @@ def _describe(results: ExtractionResults | ErrorRates) -> str:
 def _error_rates(results: ErrorRates) -> Iterator[Figure]:
     titles = {"localisation_error": "Localisation error", "mean_box_error": "The class's mean box"}
     if isinstance(results, EvaluationResults):
-        titles = {"top1_error": "Top-1 error"} | ({"top5_error": "Top-5 error"} if results.classes["model"] > 5 else {})
+        titles = _error_titles(results)
     for metric in titles if results.metrics else ():
         interval = "95% interval {:.1%} to {:.1%}".format(*results.intervals[metric])
         yield Figure(titles[metric], f"{results.metrics[metric]:.1%}", interval)
@@ -113,6 +115,10 @@ def _error_rates(results: ErrorRates) -> Iterator[Figure]:
         yield Figure("The paper", f"{paper['top1_error']:.1%} / {paper['top5_error']:.1%}", source)
     elif paper:
         yield Figure("The paper", "{:.1%} to {:.1%}".format(*paper["errors"]), paper["about"])
+
+
+def _error_titles(results: EvaluationResults) -> dict[str, str]:
+    return worth_showing({"top1_error": "Top-1 error", "top5_error": "Top-5 error"}, results.classes["model"])
 
 
 def _views(settings: Record) -> str:

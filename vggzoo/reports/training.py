@@ -3,17 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from statistics import fmean
 
 from vggzoo.data.samples import describe_classes
 from vggzoo.metrics import WITHOUT_LEAKS
 from vggzoo.models.load import public_recipe
-from vggzoo.reports.page import write_page
-from vggzoo.runs.results import REPORT, Record, short_path
+from vggzoo.reports.classification import sections
+from vggzoo.reports.page import thumbnail, write_page
+from vggzoo.runs.results import REPORT, Record, short_path, short_paths, worth_showing
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.store import RunFolder
+from vggzoo.training.validation import Validation
 
 Points = list[tuple[float, float]]
 
@@ -30,7 +31,8 @@ _STARTS = {
 
 
 def write_report(folder: RunFolder, pictures: Pictures, seed: int) -> None:
-    recipe, records, stages = public_recipe(asdict(folder.recipe)), folder.records(), []
+    folder = folder.as_stored()
+    recipe, records, stages = public_recipe(folder.recipe.record()), folder.records(), []
     finished, classes = [stage.name for stage in folder.finished()], len(pictures.classes)
     for settings in recipe["stages"]:
         own = [record for record in records if record["stage"] == settings["name"]]
@@ -40,12 +42,23 @@ def write_report(folder: RunFolder, pictures: Pictures, seed: int) -> None:
         stages.append({"settings": settings, "state": state, "last": val[-1] if val else None, "charts": charts})
     skipped = {short_path(path): reason for path, reason in folder.skipped().items()}
     edges = {"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM}
-    columns = {key: f"{name} error" for key, name in ERRORS.items()}
+    columns = {key: f"{name} error" for key, name in worth_showing(ERRORS, classes).items()}
     columns |= {key + WITHOUT_LEAKS: f"{heading} without leaks" for key, heading in columns.items()}
     errors = {key: heading for key, heading in columns.items() if any(key in record for record in records)}
     data = f"{describe_data(pictures)} Seed {seed}."
     values = {"name": recipe["name"], "data": data, "stages": stages, "errors": errors, "skipped": skipped}
+    values |= {"lengthened": folder.recipe.lengthened, **_by_class(folder.validation(), pictures)}
     write_page(folder.path / REPORT, "training.html", **values, plot=edges)
+
+
+def _by_class(validation: Validation | None, pictures: Pictures) -> Record:
+    if not validation:
+        return {"by_class": None}
+    short = short_paths(one["path"] for one in validation.mistakes)
+    files = {name: pictures.root / path for path, name in short.items()}
+    mistakes = [one | {"path": short[one["path"]]} for one in validation.mistakes]
+    by_class = sections(validation.classes, validation.confusion, mistakes)
+    return {"validation": validation, "by_class": by_class, "thumbnail": lambda name: thumbnail(files[name])}
 
 
 def _charts(train: Sequence[Record], val: Sequence[Record], classes: int | None) -> list[Record]:
@@ -60,7 +73,8 @@ def _charts(train: Sequence[Record], val: Sequence[Record], classes: int | None)
     losses = {"training": curve(train, "loss"), "validation": curve(val, "loss")}
     if classes:
         losses["guessing"] = [(0.0, math.log(classes)), (steps, math.log(classes))]
-    errors = {name: curve(val, key) for key, name in ERRORS.items() if val and key in val[0]}
+    shown = worth_showing(ERRORS, classes or 0)
+    errors = {name: curve(val, key) for key, name in shown.items() if val and key in val[0]}
     return [
         _chart("Loss", losses, steps, "{:.3g}".format),
         _chart("Validation error", errors, steps, lambda error: f"{100 * error:.3g}%"),
@@ -117,9 +131,10 @@ def describe_stage(stage: Stage, length: int) -> str:
     )
 
 
-def describe_scores(scores: Mapping[str, float]) -> str:
+def describe_scores(scores: Mapping[str, float], classes: int) -> str:
     def errors(suffix: str) -> str:
-        return ", ".join(f"{name} error {scores[key + suffix]:.1%}" for key, name in ERRORS.items() if key in scores)
+        shown = worth_showing(ERRORS, classes).items()
+        return ", ".join(f"{name} error {scores[key + suffix]:.1%}" for key, name in shown if key in scores)
 
     whole = f"{errors('')}, loss {scores['loss']:.3f} on {scores['images']:,} validation pictures"
     if (clean := scores.get(f"images{WITHOUT_LEAKS}")) is None:
@@ -140,7 +155,8 @@ def describe_plan(
         if stage in done:
             yield "  already finished"
         else:
-            seconds = length * stage.batch / rates[stage.name]
+            taken = max((one.step for one in recipe.changes_of(stage)), default=0)
+            seconds = (length - taken) * stage.batch / rates[stage.name]
             total += seconds
             yield f"  {_duration(seconds)} at a measured {rates[stage.name]:,.1f} images/s"
     yield f"In all: about {_duration(total)}, without validation and start-up."

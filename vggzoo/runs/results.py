@@ -3,11 +3,9 @@
 People pass on a run's results and report, so those say nothing of the folders on their machine.
 """
 
-# ruff: noqa: PTH117 (these paths are strings)
-
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -111,6 +109,7 @@ class ComparisonResults(Results, frozen=True, kw_only=True, tag="compare"):
 
 AnyResults = ExtractionResults | EvaluationResults | LocalisationResults | ComparisonResults
 R = TypeVar("R", bound=Results)
+T = TypeVar("T")
 
 
 class Entry(Struct, frozen=True):
@@ -188,6 +187,11 @@ def _read(file: Path, kind: Any) -> Any:
         raise RunError(f"Cannot read {file} ({error}). Run its command again.") from error
 
 
+def worth_showing(by_metric: Mapping[str, T], classes: int) -> dict[str, T]:
+    """Without top-5 error where five guesses cover every class. Files keep it, for the programs that read them."""
+    return {name: value for name, value in by_metric.items() if classes > 5 or not name.startswith("top5_")}
+
+
 def write_results(folder: Path, results: Results) -> None:
     stored = {"format": FORMAT, **to_builtins(shareable(results)[0])}
     write_text(folder / RESULTS, json.dumps(stored, indent=1, allow_nan=False) + "\n")
@@ -197,9 +201,9 @@ def shareable(results: R) -> tuple[R, Callable[[str], Path]]:
     """`results` without absolute paths, and a function from a picture's path in them to its file."""
     root, plain, paths = Path(results.data), to_builtins(results), list[str]()
     _each_picture(plain, paths.append)
-    short = _shortened(filter(os.path.isabs, paths))
+    short = short_paths(paths)
     files = {name: path for path, name in short.items()}
-    shared = _each_picture(plain, lambda path: short.get(path, path)) | {"data": root.name}
+    shared = _each_picture(plain, short.__getitem__) | {"data": root.name}
     if isinstance(results, ComparisonResults):
         shared["data"], shared["against"] = endings(results.data, results.against)
     return convert(shared, type(results)), lambda path: root / files.get(path, path)
@@ -227,6 +231,12 @@ def endings(*paths: str) -> list[str]:
     return list(map(_shortened(paths, 1).__getitem__, paths))
 
 
+def short_paths(paths: Iterable[str]) -> dict[str, str]:
+    """What others may see of each picture's path."""
+    same = {path: path for path in paths}
+    return same | _shortened(filter(os.path.isabs, same))
+
+
 def short_path(path: str) -> str:
     """A picture's path for a remark."""
-    return _shortened([path])[path] if os.path.isabs(path) else path
+    return short_paths([path])[path]

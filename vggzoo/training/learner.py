@@ -51,10 +51,12 @@ class Classification:
         return (functional.cross_entropy(outputs, targets, reduction="none") * counted).sum()
 
     def tally(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Sums that add up over batches and ranks, for `mean_scores`."""
-        hits = outputs.topk(min(5, self._classes)).indices == batch.labels[:, None]
+        """(n, 6): the columns for `mean_scores`, then the predicted class and its lead over the true one."""
+        best, labels = outputs.topk(min(5, self._classes)), batch.labels[:, None]
+        hits, leads = best.indices == labels, best.values[:, :1] - outputs.gather(1, labels)
         losses = functional.cross_entropy(outputs, batch.labels, reduction="none")
-        return (torch.stack([torch.ones_like(losses), losses, ~hits[:, 0], ~hits.any(1)]) * batch.readable).sum(1)
+        columns = torch.ones_like(losses), losses, ~hits[:, 0], ~hits.any(1), best.indices[:, 0], leads
+        return torch.column_stack([column.float() for column in columns]) * batch.readable[:, None]
 
 
 class Regression:
@@ -66,16 +68,19 @@ class Regression:
 
     def loss(self, outputs: Tensor, batch: Batch, blend: float = 1.0) -> Tensor:
         """Summed over the samples."""
-        return ((_own(outputs, batch) - batch.targets).square().sum(1) / 2 * batch.readable).sum()
+        return self._losses(outputs, batch).sum()
 
     def tally(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Sums that add up over batches and ranks. Any true box of the sample's class will do."""
-        answers, wrong = decode(_own(outputs, batch).cpu().numpy()), 0
-        for answer, sample, frame in zip(answers, batch.samples, batch.frames, strict=True):
+        """(n, 3), for `mean_scores`. Any true box of the sample's class will do."""
+        answers, wrong = decode(_own(outputs, batch).cpu().numpy()), [False] * len(outputs)
+        for row, (answer, sample, frame) in enumerate(zip(answers, batch.samples, batch.frames, strict=True)):
             if frame:
                 box = clipped(answer * (frame.steps * 2) + frame.corner * 2, frame.size)
-                wrong += not is_hit([box], self._truths[sample.path][str(sample.label)])
-        return torch.stack([batch.readable.sum(), self.loss(outputs, batch), outputs.new_tensor(wrong)])
+                wrong[row] = not is_hit([box], self._truths[sample.path][str(sample.label)])
+        return torch.column_stack([batch.readable, self._losses(outputs, batch), outputs.new_tensor(wrong)])
+
+    def _losses(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return (_own(outputs, batch) - batch.targets).square().sum(1) / 2 * batch.readable
 
 
 def _own(outputs: Tensor, batch: Batch) -> Tensor:
@@ -86,6 +91,7 @@ def _own(outputs: Tensor, batch: Batch) -> Tensor:
 
 
 def mean_scores(objective: Classification | Regression, tallies: Sequence[Sequence[float]]) -> dict[str, float]:
+    """A tally has a row for each sample: 1, its loss and its `errors`, or zeros if it could not be read."""
     images, *sums = [math.fsum(column) for column in zip(*tallies, strict=True)] or [0]
     names = ("loss", *objective.errors) if images else ()
     return {"images": int(images)} | {name: total / images for name, total in zip(names, sums, strict=False)}

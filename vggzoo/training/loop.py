@@ -21,11 +21,12 @@ from vggzoo.metrics import WITHOUT_LEAKS
 from vggzoo.parallel import align_torch
 from vggzoo.runs.results import Record
 from vggzoo.training.init import check_models
-from vggzoo.training.learner import Learner, Plateau, fitting_batch, mean_scores, set_rate
+from vggzoo.training.learner import Classification, Learner, Plateau, fitting_batch, mean_scores, set_rate
 from vggzoo.training.loader import Batch, Loader, Sampler, default_workers
 from vggzoo.training.pictures import Colours, Pictures
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.store import RunFolder
+from vggzoo.training.validation import validation_of
 from vggzoo.weights.hub import first_line
 
 _GPU_ROUND = 20  # steps between looks at the loss, since each look leaves the GPU with nothing queued
@@ -147,7 +148,7 @@ class Stepper:
 
     def __init__(self, session: Session, stage: Stage, model: Any, colours: Colours) -> None:
         self.session, self.stage, self.at = session, stage, Position()
-        self.length = stage.length(len(session.pictures.train))
+        self.length, self._schedule = stage.length(len(session.pictures.train)), stage
         fitting = session.machine.micro_batch or fitting_batch(model, session.device, session.dtype)
         self.sampler = Sampler(stage, session.pictures, colours, session.seed, session.ranks, fitting)
         self.learner = Learner(model, stage, session.pictures, session.device, session.machine.precision, session.ranks)
@@ -155,7 +156,7 @@ class Stepper:
 
     def step(self, batches: Iterator[Batch]) -> Tensor:
         step = self.at.step
-        set_rate(self.learner.optimiser, self.stage, self.length, step, self.at.plateau)
+        set_rate(self.learner.optimiser, self._schedule, self.length, step, self.at.plateau)
         torch.manual_seed(self.sampler.dropout_seed(step))
         self.at.step += 1
         return self.learner.step(batches, self.sampler.pieces, step, self.sampler.blend(step))
@@ -169,17 +170,42 @@ class StageLoop(Stepper):
         self._folder, self._saved_at = folder, time.monotonic()
         self._skipped: dict[str, str] = {}
         self._unreadable_run = 0
-        if saved := folder.load_checkpoint(stage):
+        self._schedule = folder.recipe.scheduled(stage, self.length)
+        self._interval = stage.interval(len(session.pictures.train))
+        saved, ended = folder.load_checkpoint(stage), folder.scores(stage)
+        if saved and saved[1]["step"] >= ended.get("steps", 0):
             tensors, position = saved
             self.learner.restore(tensors)
             self.at = Position(plateau=Plateau(**position.pop("plateau")), **position)
+        elif ended:
+            self._take_up(ended, folder.records())
+        session.ranks.gather(None)  # every rank has read the folder before the first changes it
         session.ranks.on_first(lambda: folder.rewind(stage, self.at.records))
         session.skipped |= session.ranks.on_first(folder.skipped)
 
+    def _take_up(self, scores: dict[str, float], records: Sequence[Record]) -> None:
+        """Go on from the model that the stage once ended with, and its `scores`. The metrics tell the plateau."""
+        step = int(scores.pop("steps"))
+        own = [record for record in records if record["stage"] == self.stage.name and record["step"] <= step]
+        self.at = Position(step, step, scores, records=len(own))
+        for record in own:
+            if record["kind"] == "val":
+                self._observe(record["step"], record)
+        if step:
+            self.session.listener.remark(
+                f"Stage {self.stage.name} has no checkpoint, so it goes on from its model, and momentum starts at zero."
+            )
+
     def run(self) -> dict[str, float]:
         """Train to the end, and return the last validation's scores."""
-        at, interval = self.at, self.stage.interval(len(self.session.pictures.train))
-        self.session.listener.began(self.stage, at.step, self.length)
+        at, interval = self.at, self._interval
+        if at.plateau.exhausted:
+            self.session.listener.remark(
+                f"The last plateau ended stage {self.stage.name} at step {at.step:,}, so it takes no more steps. "
+                "To train on, add a stage to the recipe."
+            )
+        else:
+            self.session.listener.began(self.stage, at.step, self.length)
         while True:
             if at.validated != at.step and (at.step == self.length or (at.step and at.step % interval == 0)):
                 self._validate()
@@ -206,37 +232,48 @@ class StageLoop(Stepper):
                 if signal:
                     self._stop(signal)
                 if shares[0][1]:
-                    self._save()
+                    self.save()
 
     def _validate(self) -> None:
         at, pictures = self.at, self.session.pictures
         self.learner.agree()
         clean = self._tallies([sample for sample in pictures.val if sample.path not in pictures.leaked])
         leaked = self._tallies([sample for sample in pictures.val if sample.path in pictures.leaked])
-        scores = mean_scores(self.objective, clean + leaked)
+        scores = mean_scores(self.objective, [*clean.values(), *leaked.values()])
         if leaked:
-            scores |= {key + WITHOUT_LEAKS: value for key, value in mean_scores(self.objective, clean).items()}
+            without = mean_scores(self.objective, list(clean.values()))
+            scores |= {key + WITHOUT_LEAKS: value for key, value in without.items()}
         if not scores["images"]:
             raise DataError("None of the validation pictures can be read. Put them right, and repeat the command.")
         if not math.isfinite(scores["loss"]):
             self._diverged()
         at.validated, at.scores = at.step, scores
-        if self.stage.schedule == "plateau":
-            at.plateau.observe(self.stage, at.step, scores[self.objective.errors[0]])
+        self._observe(at.step, scores)
+        if isinstance(self.objective, Classification):
+            self.session.ranks.on_first(
+                lambda: self._folder.save_validation(
+                    validation_of(self.stage.name, at.step, pictures.classes, clean | leaked)
+                )
+            )
         self._record("val", **scores)
 
-    def _tallies(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """Of every rank's batches."""
+    def _observe(self, step: int, scores: Record) -> None:
+        """A validation that only the stage's end calls for does not count, since a longer stage would not have it."""
+        if self.stage.schedule == "plateau" and step and step % self._interval == 0:
+            self.at.plateau.observe(self.stage, step, scores[self.objective.errors[0]])
+
+    def _tallies(self, samples: Sequence[Sample]) -> dict[Sample, list[float]]:
+        """Of every rank's samples."""
         tallies = []
         with closing(self.session.loader.batches(self.sampler.validation(samples))) as stream:
             for batch in map(self._noted, stream):
-                tallies.append(self.learner.tally(batch))
+                tallies.append((batch.samples, self.learner.tally(batch)))
                 if self.session.signal:
                     break
-        everyones, signal = self._confer([tally.tolist() for tally in tallies])
+        everyones, signal = self._confer([(some, tally.tolist()) for some, tally in tallies])
         if signal:
             self._stop(signal)
-        return [tally for own in everyones for tally in own]
+        return {sample: row for own in everyones for batch in own for sample, row in zip(*batch, strict=True)}
 
     def _noted(self, batch: Batch) -> Batch:
         self._skipped |= batch.skipped
@@ -282,7 +319,7 @@ class StageLoop(Stepper):
             self._folder.record(record | values)
             self.session.listener.recorded(record | values)
 
-    def _save(self) -> None:
+    def save(self) -> None:
         if not self.learner.is_finite():  # the last step's loss came before its update, and cannot vouch for it
             self._diverged()
         self.session.ranks.on_first(
@@ -291,7 +328,7 @@ class StageLoop(Stepper):
         self._saved_at = time.monotonic()
 
     def _stop(self, signal: int) -> NoReturn:
-        self._save()
+        self.save()
         raise Stopped(signal)
 
     def _diverged(self) -> NoReturn:

@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import compress, pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -78,9 +78,41 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Lengthening:
+    """Up to `step`, the stage was trained as one of `length` steps."""
+
+    stage: str
+    step: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Recipe:
     name: str
     stages: tuple[Stage, ...]
+    lengthened: tuple[Lengthening, ...] = ()
+    """In the run that follows this recipe, earliest first."""
+
+    @classmethod
+    def from_record(cls, record: Table) -> "Recipe":
+        """A key that recipes have gained since the record was made has its default."""
+
+        def frozen(value: Any) -> Any:
+            return tuple(value) if isinstance(value, list) else value
+
+        stages = tuple(Stage(**{key: frozen(value) for key, value in stage.items()}) for stage in record["stages"])
+        return cls(record["name"], stages, tuple(Lengthening(**one) for one in record.get("lengthened", ())))
+
+    def record(self) -> Table:
+        return {key: value for key, value in asdict(self).items() if value}
+
+    def changes_of(self, stage: Stage) -> list[Lengthening]:
+        return [one for one in self.lengthened if one.stage == stage.name]
+
+    def scheduled(self, stage: Stage, length: int) -> Stage:
+        """`stage` with the warm-up that it began with. As a share of a greater `length`, that would begin again."""
+        first = next((one.length for one in self.changes_of(stage) if one.step), None)
+        return replace(stage, warmup=round(stage.warmup * first) / length) if first else stage
 
     @property
     def objects(self) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from vggzoo.training.loop import Listener, Machine, Session, Silent, StageLoop, 
 from vggzoo.training.pictures import Colours, Pictures, mean_boxes, measure_colours
 from vggzoo.training.recipe import Recipe, Stage
 from vggzoo.training.store import CLASSIFIER, RunFolder
-from vggzoo.weights.folder import LocaliserFile, read_config, save_folder
+from vggzoo.weights.folder import LocaliserFile, save_folder
 
 
 def train(
@@ -28,19 +28,23 @@ def train(
     machine: Machine | None = None,
     listener: Listener | None = None,
 ) -> dict[str, dict[str, float]]:
-    """Run, or resume, a recipe in `out`, which ends as a model folder. Returns each stage's validation scores.
+    """Run, resume or lengthen a recipe in `out`, which ends as a model folder. Returns each stage's validation scores.
 
     Under `torchrun` every rank calls it. Raises `Stopped` after saving its place on SIGTERM or Ctrl-C.
     """
-    folder = RunFolder(out, recipe)
+    asked = recipe
     with ExitStack() as held:
         session = held.enter_context(opened(recipe, pictures, seed, machine or Machine(), listener or Silent()))
         ranks = session.ranks
         ranks.on_first(lambda: held.enter_context(exclusive(out)))
+        recipe, remarks = ranks.on_first(lambda: RunFolder(out, asked).check(pictures, seed))
+        folder = RunFolder(out, recipe)
         colours = ranks.on_first(lambda: folder.claim(pictures, seed))
-        seen = ranks.gather((folder.description.is_file(), recipe.stages, seed, pictures.summary()))
+        seen = ranks.gather((folder.description.is_file(), asked.stages, seed, pictures.summary()))
         if any(other != seen[0] for other in seen):
             raise RunError(f"Every rank needs the same command and data, and {out} on a disk that they share.")
+        for remark in remarks:
+            session.listener.remark(remark)
         held.enter_context(noting_signals(session))
         done = ranks.on_first(folder.stages_done)
         is_localiser = recipe.stages[-1].regress != "none"
@@ -53,32 +57,37 @@ def train(
                 _run_stage(session, folder, stage, colours, previous)
             if is_localiser and stage == classifier:
                 ranks.on_first(lambda: folder.keep_classifier(classifier))
-        ranks.on_first(lambda: folder.checkpoint.unlink(missing_ok=True))
         if is_localiser:
             boxes = Dataset(pictures.root, pictures.train, pictures.reading.as_stored)
             ranks.on_first(lambda: LocaliserFile(CLASSIFIER, mean_boxes(boxes)).save(out))
-        return {stage.name: read_config(folder.model(stage))["vggzoo"]["metrics"] for stage in folder.finished()}
+        return {stage.name: folder.scores(stage) for stage in folder.finished()}
 
 
 def _run_stage(session: Session, folder: RunFolder, stage: Stage, colours: Colours, previous: Path | None) -> None:
-    model = starting_model(stage, session.pictures.classes, colours, previous, session.seed)
+    is_lengthened = bool(folder.scores(stage))  # its own model will do, and what it started from may have been deleted
+    start, source = (replace(stage, start="previous"), folder.model(stage)) if is_lengthened else (stage, previous)
+    model = starting_model(start, session.pictures.classes, colours, source, session.seed)
     loop = StageLoop(session, stage, model, colours, folder)
     scores, recipe, settings = loop.run(), folder.recipe, model.pretrained_cfg
+    is_last = stage == recipe.stages[-1]
+    if is_last or is_lengthened:  # for the run to be lengthened from, and for a kill between the model's two files
+        loop.save()
 
     def save() -> None:
         save_folder(
             loop.learner.result,
             folder.model(stage),
-            origin=_origin(recipe, stage, session.pictures, settings),
+            origin=_origin(recipe, start, session.pictures, settings),
             licence=settings.get("license") or "unknown",
             class_names=outputs_of(stage, session.pictures.classes),
             interpolation="bilinear",
             short_side=stage.test_side,
-            recipe={**public_recipe(asdict(recipe)), "seed": session.seed, "data": session.pictures.summary()},
+            recipe={**public_recipe(recipe.record()), "seed": session.seed, "data": session.pictures.summary()},
             metrics=scores | {"steps": loop.at.step},
             reading=session.pictures.reading.record(),
         )
-        folder.checkpoint.unlink(missing_ok=True)
+        if not is_last:
+            folder.checkpoint.unlink(missing_ok=True)
 
     session.ranks.on_first(save)
 

@@ -2,12 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 
+from msgspec import convert
 from torch import Tensor
 
 from vggzoo.data.files import Content
@@ -16,13 +17,15 @@ from vggzoo.errors import RunError
 from vggzoo.files import replacing, write_lines, write_text
 from vggzoo.runs.job import require_free
 from vggzoo.runs.results import Record
+from vggzoo.runs.training import DESCRIPTION, FORMAT, PICTURES
+from vggzoo.training.lengthening import LENGTH_KEYS, lengthen
 from vggzoo.training.pictures import Colours, Pictures, Survey, measure_colours
 from vggzoo.training.recipe import Recipe, Stage
+from vggzoo.training.validation import Validation
+from vggzoo.weights.folder import read_config
 from vggzoo.weights.hub import CONFIG, WEIGHTS
 from vggzoo.weights.tensors import load_tensors, save_tensors
 
-FORMAT = 2
-"""Of `run.json` and `pictures.jsonl`."""
 CHECKPOINT_FORMAT = 1
 
 CLASSIFIER = "classifier"
@@ -33,15 +36,41 @@ _OVERWRITTEN = (CONFIG, WEIGHTS, CLASSIFIER, "checkpoint.safetensors", "metrics.
 class RunFolder:
     def __init__(self, path: Path, recipe: Recipe) -> None:
         self.path, self.recipe = path, recipe
-        self.description, self.checkpoint = path / "run.json", path / "checkpoint.safetensors"
-        self._metrics, self._pictures = path / "metrics.jsonl", path / "pictures.jsonl"
+        self.description, self.checkpoint = path / DESCRIPTION, path / "checkpoint.safetensors"
+        self._metrics, self._pictures = path / "metrics.jsonl", path / PICTURES
+        self._validation = path / "validation.json"
+
+    def as_stored(self) -> "RunFolder":
+        """With the recipe that the folder describes."""
+        with _reading(self.description):
+            return RunFolder(self.path, Recipe.from_record(json.loads(self.description.read_bytes())["recipe"]))
 
     def model(self, stage: Stage) -> Path:
         """Where a stage leaves its weights. The last one's are the run's, so the folder itself is a model."""
         return self.path if stage == self.recipe.stages[-1] else self.path / "stages" / stage.name
 
+    def _ended(self, stage: Stage) -> tuple[Stage, dict[str, float]] | None:
+        """The stage as it was when it left a model, and that model's scores. It may have been lengthened since."""
+        if not (self.model(stage) / CONFIG).is_file():
+            return None
+        with _reading(self.model(stage) / CONFIG):
+            notes = read_config(self.model(stage))["vggzoo"]
+            stages = Recipe.from_record(notes["recipe"]).stages
+            # The run's own model stays in place while stages that were added after it are trained.
+            makers = stages[-1:] if self.model(stage) == self.path else stages
+            return next(((then, notes["metrics"]) for then in makers if then.name == stage.name), None)
+
+    def scores(self, stage: Stage) -> dict[str, float]:
+        """Those of the stage's model, with its `steps`. Empty if it has left none."""
+        return ended[1] if (ended := self._ended(stage)) else {}
+
     def is_finished(self, stage: Stage) -> bool:
-        return (self.model(stage) / CONFIG).is_file()
+        ended = self._ended(stage)
+        return bool(ended and all(getattr(ended[0], key) == getattr(stage, key) for key in LENGTH_KEYS))
+
+    def _reached(self, stage: Stage) -> int:
+        saved = self.load_checkpoint(stage)
+        return max(saved[1]["step"] if saved else 0, int(self.scores(stage).get("steps", 0)))
 
     def finished(self) -> list[Stage]:
         return list(filter(self.is_finished, self.recipe.stages))
@@ -49,7 +78,7 @@ class RunFolder:
     def stages_done(self) -> int:
         """Up to the last finished one. The folders of those before it may have been deleted."""
         stages = self.recipe.stages
-        done = max((number for number, stage in enumerate(stages, 1) if self.is_finished(stage)), default=0)
+        done = max((at + self.is_finished(stage) for at, stage in enumerate(stages) if self._ended(stage)), default=0)
         for before, stage in pairwise(stages[done:]):
             if self.load_checkpoint(stage):
                 raise RunError(f"Stage {stage.name} cannot resume without {self.model(before)}. Put that folder back.")
@@ -62,17 +91,14 @@ class RunFolder:
             return
         if not self.is_finished(stage):
             raise RunError(f"The localiser needs its classifier, {self.model(stage)}. Put that folder back.")
-        kept.mkdir(exist_ok=True)
-        for name in (WEIGHTS, CONFIG):
-            with replacing(kept / name) as temporary:
-                shutil.copyfile(self.model(stage) / name, temporary)
+        _copy_model(self.model(stage), kept)
 
     def survey(self) -> Survey | None:
         """That of the work which the folder holds, if any."""
         if not (stored := self._stored()):
             return None
         with _reading(self._pictures):
-            is_first_format = stored["format"] == 1
+            is_first_format = stored["first_format"] == 1
             absent = is_first_format and not self._pictures.exists()
             lines = [] if absent else list(map(json.loads, self._pictures.read_bytes().splitlines()))
             return Survey(
@@ -82,34 +108,45 @@ class RunFolder:
                 is_first_format,
             )
 
-    def check(self, pictures: Pictures, seed: int) -> Record | None:
-        """The description of the work that the folder holds, if any. Work of another kind is refused."""
+    def check(self, pictures: Pictures, seed: int) -> tuple[Recipe, list[str]]:
+        """The recipe to follow here, and remarks on how it lengthens the folder's work. Other work is refused."""
         if not (stored := self._stored()):
-            return None
+            return self.recipe, []
+        old = self.as_stored()
         with _reading(self.description):
-            differences = _differences(stored, json.loads(json.dumps(self._describe(pictures, seed))))
-        if changed := self._changed(pictures):
+            differences = _recipe_differences(old.recipe, self.recipe)
+            differences += _differences(stored, json.loads(json.dumps(self._describe(pictures, seed))))
+        recipe, remarks = old.recipe, list[str]()
+        if not differences:
+            recipe, remarks = lengthen(recipe, self.recipe, len(pictures.train), old.stages_done(), old._reached)
+        if changed := RunFolder(self.path, recipe)._changed(pictures):
             differences.append(f"the content of {len(changed):,} of its pictures has changed, such as {changed[0]}")
         if differences:
             raise RunError(
                 f"{self.path} holds another run: {'; '.join(differences)}. Repeat its command, or choose another --out."
             )
-        return stored
+        return recipe, remarks
 
     def claim(self, pictures: Pictures, seed: int) -> Colours:
-        """Begin this run in the folder, or take it up again. The colours are measured once, and then kept."""
-        stored = self.check(pictures, seed)
-        colours = Colours(**stored["colours"]) if stored else measure_colours(pictures)
-        if not stored:
-            description = self._describe(pictures, seed) | {"colours": asdict(colours)}
-            write_text(self.description, json.dumps(description, indent=2) + "\n")
+        """Begin the run in the folder, or take it up again, once checked. The colours are measured once, and kept."""
+        if stored := self._stored():
+            old = self.as_stored()
+            last = old.recipe.stages[-1]
+            if len(self.recipe.stages) > len(old.recipe.stages) and old._ended(last):
+                _copy_model(self.path, self.model(last))
+            if replace(old.recipe, name=self.recipe.name) != self.recipe:
+                _write(self.description, stored | {"format": FORMAT, "recipe": self.recipe.record()})
+        else:
+            stored = self._describe(pictures, seed) | {"colours": asdict(measure_colours(pictures))}
+            self._validation.unlink(missing_ok=True)
+            _write(self.description, stored)
             write_text(self._metrics, "")
         write_lines(self._pictures, _lines(pictures))
-        return colours
+        return Colours(**stored["colours"])
 
     def _stored(self) -> Record | None:
         if not self.description.is_file():
-            require_free(self.path, "train", (*_OVERWRITTEN, self._pictures.name))
+            require_free(self.path, "train", (*_OVERWRITTEN, self._pictures.name, self._validation.name))
             return None
         with _reading(self.description):
             stored = json.loads(self.description.read_bytes())
@@ -117,7 +154,7 @@ class RunFolder:
                 raise RunError(f"A later vggzoo began {self.path}. Upgrade vggzoo, or choose another --out.")
         if not (self.checkpoint.is_file() or any(self.path.glob(CONFIG)) or any(self.path.glob(f"stages/*/{CONFIG}"))):
             return None  # nothing was saved, so nothing is lost by starting afresh
-        return {"reading": UNRECORDED.record()} | stored
+        return {"reading": UNRECORDED.record(), "first_format": stored["format"]} | stored
 
     def _changed(self, pictures: Pictures) -> list[str]:
         """The pictures that are not what they were. Until the run ends, one that could not be read may be put right."""
@@ -130,7 +167,7 @@ class RunFolder:
 
     def _describe(self, pictures: Pictures, seed: int) -> Record:
         data = {"data": pictures.summary(), "reading": pictures.reading.record()}
-        return {"format": FORMAT, "recipe": asdict(self.recipe), "seed": seed, **data}
+        return {"format": FORMAT, "recipe": self.recipe.record(), "seed": seed, **data}
 
     def save_checkpoint(self, stage: Stage, tensors: dict[str, Tensor], position: Record) -> None:
         facts = {"format": str(CHECKPOINT_FORMAT), "stage": stage.name, "position": json.dumps(position)}
@@ -144,6 +181,15 @@ class RunFolder:
             return (tensors, json.loads(facts["position"])) if facts["stage"] == stage.name else None
         except (OSError, ValueError, LookupError) as error:
             raise RunError(f"{self.checkpoint} is damaged ({error}). Delete it to begin the stage again.") from error
+
+    def save_validation(self, validation: Validation) -> None:
+        write_text(self._validation, json.dumps(vars(validation)) + "\n")
+
+    def validation(self) -> Validation | None:
+        """The latest of a classifier. Only the report needs it, and goes without one that is damaged."""
+        with suppress(OSError, ValueError):
+            return convert(json.loads(self._validation.read_bytes()), Validation)
+        return None
 
     def records(self) -> list[Record]:
         """The metrics so far, without a last line that a kill has cut short."""
@@ -181,25 +227,45 @@ def _reading(file: Path) -> Iterator[None]:
         raise RunError(f"Cannot read {file} ({error!r}). Restore it, or choose another --out.") from error
 
 
+def _write(file: Path, description: Record) -> None:
+    write_text(file, json.dumps(description, indent=2) + "\n")
+
+
+def _copy_model(source: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for name in (WEIGHTS, CONFIG):
+        with replacing(target / name) as temporary:
+            shutil.copyfile(source / name, temporary)
+
+
 def _lines(pictures: Pictures) -> Iterator[Record]:
     val, copies = {sample.path for sample in pictures.val}, pictures.survey.copies
+    labels = {sample.path: sample.label for sample in (*pictures.train, *pictures.val) if not sample.box}
     for path, (sha256, stamp) in pictures.survey.contents.items():
-        split = "val" if path in val else "train"
-        yield {"path": path, "split": split, "copies": copies.get(path), "sha256": sha256.hex(), "stamp": stamp}
+        about = {"path": path, "label": labels.get(path), "split": "val" if path in val else "train"}
+        yield about | {"copies": copies.get(path), "sha256": sha256.hex(), "stamp": stamp}
+
+
+def _recipe_differences(old: Recipe, new: Recipe) -> list[str]:
+    """Apart from the stages' lengths, and stages that are added at the end."""
+    before, now = ({stage.name: json.loads(json.dumps(asdict(stage))) for stage in one.stages} for one in (old, new))
+    if list(before) != list(now)[: len(before)]:
+        return [f"its stages were {', '.join(before)}, and are now {', '.join(now)}"]
+    return _unequal(
+        (f"{name}.{key}", was, now[name][key])
+        for name, stage in before.items()
+        for key, was in stage.items()
+        if key not in LENGTH_KEYS
+    )
+
+
+def _unequal(values: Iterable[tuple[str, object, object]]) -> list[str]:
+    return [f"{name} was {was}, and is now {value}" for name, was, value in values if was != value]
 
 
 def _differences(old: Record, new: Record) -> list[str]:
-    """A key that recipes have gained since the `old` run began had its default there."""
-    defaults = json.loads(json.dumps(asdict(Stage(""))))
-    before, now = ({stage["name"]: defaults | stage for stage in run["recipe"]["stages"]} for run in (old, new))
-    if list(before) != list(now):
-        return [f"its stages were {', '.join(before)}, and are now {', '.join(now)}"]
-    pairs = [(f"{name}.{key}", before[name][key], value) for name in now for key, value in now[name].items()]
-    pairs += [
-        ("the seed", old["seed"], new["seed"]),
-        ("the pixel range", old["reading"]["ranges"], new["reading"]["ranges"]),
-    ]
-    found = [f"{name} was {was}, and is now {value}" for name, was, value in pairs if was != value]
+    ranges = old["reading"]["ranges"], new["reading"]["ranges"]
+    found = _unequal([("the seed", old["seed"], new["seed"]), ("the pixel range", *ranges)])
     if old["data"] != new["data"]:
         was, are = ("{train} training and {val} validation pictures".format(**run["data"]) for run in (old, new))
         found.append(f"the data's files or labels have changed (it had {was}, and has {are})")
