@@ -13,7 +13,7 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
-from numba.extending import overload, register_jitable
+from numba.extending import register_jitable
 
 _TARGET = cpu_target.target_context.codegen().magic_tuple()  # the platform, the processor's name and its features
 CPU_FEATURES = frozenset(feature[1:] for feature in _TARGET[2].split(",") if feature.startswith("+"))
@@ -36,16 +36,6 @@ def compiled(function: Callable[..., Any]) -> Any:
 def subroutine(function: Callable[..., Any]) -> Any:
     """For a function that only `compiled` ones call. It compiles sooner, having no way in from Python."""
     return register_jitable(error_model="numpy")(function)
-
-
-def if_given(optional: Any, value: Any) -> Any:
-    """`value`, or None if `optional` is. In `compiled` code, which of them is settled when it is compiled."""
-    return None if optional is None else value
-
-
-@overload(if_given)
-def _if_given(optional, value):  # type: ignore[no-untyped-def]  # Numba compares annotations too
-    return (lambda optional, value: None) if optional == numba.none else (lambda optional, value: value)
 
 
 class _CheckedCache(FunctionCache):

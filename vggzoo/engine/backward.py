@@ -23,7 +23,7 @@ from vggzoo.parallel import Team, thread_count, workers
 Moments = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Workspace:
     """What the layers of one net share."""
 
@@ -31,6 +31,18 @@ class Workspace:
     maps: Arena = field(default_factory=Arena)
     gradients: Arena = field(default_factory=Arena)
     """Of the weights. They outlast the maps, and would leave gaps among them."""
+    threads: int = field(default_factory=thread_count)
+
+    def begin(self) -> None:
+        """Before a pass."""
+        self.maps.grow()
+        self.gradients.grow()
+        self.threads = thread_count()
+
+    @contextmanager
+    def team(self) -> Iterator[Team]:
+        with workers(self.threads) as pool:
+            yield Team(pool, self.threads)
 
 
 @dataclass(frozen=True)
@@ -41,9 +53,11 @@ class Block:
     norm: nn.BatchNorm2d | None
     relu: nn.ReLU | None
     pooling: nn.MaxPool2d | None
+    mosaic: bool
+    """Whether its input's gradient serves only to find those of weights, so that pictures may share its rounding."""
 
     @classmethod
-    def first_of(cls, layers: Sequence[Any], shape: Sequence[int]) -> "Block | None":
+    def first_of(cls, layers: Sequence[Any], shape: Sequence[int], mosaic: bool) -> "Block | None":
         """As many of these layers as the engine can run on maps of that shape. What torch would refuse is left to it."""
         layers, found = list(layers[: plain_start(layers[:4])]), []
         for kind in (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d):
@@ -51,9 +65,9 @@ class Block:
         convolution, norm, relu, pooling = found
         if not convolution or convolution.kernel_size[0] not in (1, 3, 5) or min(shape[2:]) < 2:
             return None
-        if pooling and (pooling.return_indices or (norm and (shape[2] % 2 or shape[3] % 2))):
+        if pooling and (pooling.return_indices or ((norm or pooling.ceil_mode) and (shape[2] % 2 or shape[3] % 2))):
             pooling = None
-        return cls(convolution, norm, relu, pooling)
+        return cls(convolution, norm, relu, pooling, mosaic)
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -85,8 +99,7 @@ class Block:
         if self.norm:
             gain, shift = map(_array, affine)
             ending, norm = (False, False), BatchNorm(gain, shift, self.norm.eps, *ending, team, workspace.maps)
-        ceil = ending[1] and bool(self.pooling and self.pooling.ceil_mode)
-        return BatchConvolution(_array(weight), *ending, ceil, workspace.numbers, team, workspace.maps), norm
+        return BatchConvolution(_array(weight), *ending, workspace.numbers, team, workspace.maps), norm
 
 
 class _BlockFunction(torch.autograd.Function):
@@ -95,7 +108,7 @@ class _BlockFunction(torch.autograd.Function):
         ctx: Any, block: Block, workspace: Workspace, x: Tensor, weight: Tensor, bias: Tensor, *affine: Tensor
     ) -> Tensor:
         ctx.block, ctx.workspace, ctx.moments, ctx.of_batch = block, workspace, None, False
-        with _team() as team:
+        with workspace.team() as team:
             convolution, norm = block.kernels(workspace, team, weight, *affine)
             y, *kept = convolution.forward(_maps(x, workspace), _array(bias).copy())
             if block.norm:
@@ -117,17 +130,17 @@ class _BlockFunction(torch.autograd.Function):
             return None, None, *plain_gradients(plain, inputs, gradient)
         masks, *of_norm = map(_array, saved[len(inputs) :])
         of_y, found = _maps(gradient, workspace), [None] * len(inputs)
-        with _team() as team:
+        with workspace.team() as team:
             convolution, norm = block.kernels(workspace, team, weight, *affine)
             if norm:
                 of_y, *of_affine = norm.backward(of_y, *of_norm, ctx.moments[1], ctx.of_batch)
                 found[3:] = map(torch.from_numpy, of_affine)
             if is_wanted[1] or is_wanted[2]:
                 of_weight = _empty_like(weight, workspace.gradients)
-                of_bias = convolution.weight_gradients(_maps(x, workspace), of_y, masks, of_weight)
+                of_bias = convolution.weight_gradient(_maps(x, workspace), of_y, masks, of_weight)
                 found[1:3] = map(torch.from_numpy, (of_weight, of_bias))
             if is_wanted[0]:
-                found[0] = _tensor(convolution.input_gradient(of_y, masks)[..., : x.shape[1]])
+                found[0] = _tensor(convolution.input_gradient(of_y, masks, block.mosaic)[..., : x.shape[1]])
         return None, None, *found
 
 
@@ -158,7 +171,7 @@ class _LinearFunction(torch.autograd.Function):
     def forward(ctx: Any, workspace: Workspace, x: Tensor, weight: Tensor) -> Tensor:
         ctx.workspace = workspace
         ctx.save_for_backward(x, weight)
-        with _team() as team:
+        with workspace.team() as team:
             return torch.from_numpy(linear.outputs(_array(x), _array(weight), team))
 
     @staticmethod
@@ -167,7 +180,7 @@ class _LinearFunction(torch.autograd.Function):
         if needs_plain_backward(gradient):
             return None, gradient @ weight, gradient.T @ x
         of_y = _array(gradient.contiguous())
-        with _team() as team:
+        with ctx.workspace.team() as team:
             if ctx.needs_input_grad[1]:
                 of_x = torch.from_numpy(linear.input_gradient(of_y, _array(weight), team))
             if ctx.needs_input_grad[2]:
@@ -175,12 +188,6 @@ class _LinearFunction(torch.autograd.Function):
                     linear.weight_gradient(of_y, _array(x.contiguous()), team, ctx.workspace.gradients)
                 )
         return None, of_x, of_weight
-
-
-@contextmanager
-def _team() -> Iterator[Team]:
-    with workers(threads := thread_count()) as pool:
-        yield Team(pool, threads)
 
 
 def _padded(tensor: Tensor, *spare: int) -> Tensor:

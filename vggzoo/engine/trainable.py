@@ -60,8 +60,7 @@ class _Sequential(_View):
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
         layers = list(self._modules.values())
-        self._workspace.maps.grow()
-        self._workspace.gradients.grow()
+        self._workspace.begin()
         while layers:
             x, done = self._blocks(layers, x) if isinstance(x, Tensor) and x.ndim == 4 else (x, 0)
             x, layers = x if done else self._viewed(layers[0])(x), layers[done or 1 :]
@@ -69,8 +68,8 @@ class _Sequential(_View):
 
     def _blocks(self, layers: Sequence[Any], x: Tensor) -> tuple[Tensor, int]:
         """Run the first layers for as long as the engine can. Also gives how many those were."""
-        done, channels, channels_last = 0, x.shape[1], False
-        while (block := Block.first_of(layers[done:], x.shape)) and _can_run(x, *block.layers):
+        done, channels, channels_last, mosaic = 0, x.shape[1], False, not x.requires_grad
+        while (block := Block.first_of(layers[done:], x.shape, mosaic)) and _can_run(x, *block.layers):
             if block.convolution.weight.shape[1] != channels:
                 break
             channels_last |= is_channels_last(block.convolution.weight) or (not done and is_channels_last(x))

@@ -15,7 +15,7 @@ from vggzoo.parallel import Team, shares
 WIDTH = 2 * LANES
 """A layer's inputs must be a multiple of this."""
 _ROWS = LANES // 2  # with two vectors across, the sums fill half of the registers
-_BLOCK, _MOST_COLUMNS = 2**16, 2048  # so much of the right factor stays in the cache
+_BLOCK, _MOST_COLUMNS = 2**16, 1024  # so much of the right factor stays in the cache
 
 
 def outputs(x: np.ndarray, weight: np.ndarray, team: Team) -> np.ndarray:
@@ -55,14 +55,18 @@ def _product(left: np.ndarray, right: np.ndarray, result: np.ndarray) -> None:
 @vectorised
 def _multiply(left: Array, right: Array, result: Array, kept: Integer) -> None:
     """Add the product to the `kept` lanes of the result, and write it over the others."""
-    loop = kept.loop
-    for group in loop((left.shape[0] + (_ROWS - 1)) // _ROWS):
+    loop, groups, pairs, depth = kept.loop, (left.shape[0] + (_ROWS - 1)) // _ROWS, right.shape[1] // WIDTH, right.shape[0]
+    pace = right.shape[1] * 4 // (groups * pairs)
+    for group in loop(groups):
         rows = [(group * _ROWS + row).at_most(left.shape[0] + -1) for row in range(_ROWS)]  # the last one, repeated
-        for pair in loop(right.shape[1] // WIDTH):
+        for pair in loop(pairs):
             columns = [pair * WIDTH + half * LANES for half in (0, 1)]
             places = [result[row, column] for row in rows for column in columns]
             sums = [kept.zeros()] * len(places)
-            for step in loop(right.shape[0], sums):
+            done = (group * pairs + pair) * depth  # of all the steps, over which the next block is fetched row by row
+            ahead = right[depth + done // (groups * pairs)] + done % (groups * pairs) * pace
+            for step in loop(depth, sums):
+                (ahead + step * pace).prefetch()
                 vectors = [right.read(step, column) for column in columns]
                 products = (left[row, step].load_repeated() * vector for row in rows for vector in vectors)
                 sums[:] = [total + product for total, product in zip(sums, products, strict=True)]

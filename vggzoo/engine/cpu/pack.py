@@ -127,7 +127,7 @@ def _panels(layer: Convolution, width: int, gains: Gains) -> Iterator[np.ndarray
 
 
 def winograd_for(layer: Convolution, numbers: NumberFormat, span: int, gains: Gains) -> Winograd:
-    filters = pack_filters(layer.weight.numpy(), (gains[0].numpy(), gains[1].numpy()), span, numbers, allocate, ALONE)
+    filters = pack_filters(layer.weight.numpy(), gains[0].numpy(), gains[1].numpy(), span, numbers, allocate, ALONE)
     return Winograd(filters, span, span - layer.side + 1, (layer.bias * gains[1]).numpy(), layer.relu, layer.pool)
 
 

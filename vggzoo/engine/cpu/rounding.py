@@ -76,13 +76,17 @@ def round_columns(unrounded: Array, steps: Integer, packed: Array) -> None:
                 for at, pair in enumerate(rows(step * 2, 2)):
                     first, second = (row * inverses[at] for row in pair)
                     squares[at] += first * first + second * second
+                for row, channel in product((step * 2, step * 2 + 1), channels[:2]):
+                    unrounded[point + 1, row, channel].prefetch()
             shares = [(total.sqrt() * (1 / _INPUT_NORM)).maximum(ones * (1 / _MOST)) for total in squares]
             inverses = [inverse / share for inverse, share in zip(inverses, shares, strict=True)]
             for turn in loop(steps // 2, own):
                 both = []
                 for step in (turn * 2, turn * 2 + 1):
-                    for row, channel in product((step * 2, step * 2 + 1), channels):
+                    for row, channel in product((step * 2, step * 2 + 1), channels[2:]):
                         unrounded[point + 1, row, channel].prefetch()
+                    for start in starts:
+                        (start + step * packed.strides[2] + packed.strides[0]).prefetch()
                     pairs = zip(rows(step * 2, 2), inverses, strict=True)
                     both.append([(low * inverse).rounded_with(high * inverse) for (low, high), inverse in pairs])
                     store(step, both[-1])

@@ -177,9 +177,9 @@ class Integer(Value):
     def __rshift__(self, other: "Integer | int") -> "Integer":
         return Integer(self.builder, self._emit("lshr", other))
 
-    def at_most(self, other: "Integer") -> "Integer":
-        is_less = self.builder.icmp_signed("<", self.raw, other.raw)
-        return Integer(self.builder, self.builder.select(is_less, self.raw, other.raw))
+    def at_most(self, other: "Integer | int") -> "Integer":
+        limit = other.raw if isinstance(other, Integer) else _LONG(other)
+        return Integer(self.builder, self._call("llvm.smin.i64", _LONG, self.raw, limit))
 
     def _pointer(self, to: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.raw, to.as_pointer())

@@ -2,14 +2,13 @@
 
 A tile is two squares, the one that it reads and the one that it writes. A square is six integers: its map's first
 pixel among all the maps', the map's height and width, its own top and left, and the pixels from one row to the next.
-In training, a third square says where its masks lie.
 """
 
 import numpy as np
 
 from vggzoo.compiling import compiled, subroutine
 
-READS, WRITES, MASKS = range(3)
+READS, WRITES = 0, 1
 
 
 @compiled
@@ -72,23 +71,20 @@ def _pixels_above(square: np.ndarray, row: int) -> int:
 
 
 @subroutine
-def locate(rows: np.ndarray, squares: np.ndarray, side: int, shift: int, outside: np.ndarray, to: np.ndarray) -> None:
-    """Note the address of each pixel in these squares. If `rows` are too few for all pixels, they are a ring.
-
-    With a `shift` of 1 the maps are pooled ones, and a square's top, left and side are those before pooling.
-    """
+def locate(rows: np.ndarray, squares: np.ndarray, side: int, outside: np.ndarray, to: np.ndarray) -> None:
+    """Note the address of each pixel in these squares. If `rows` are too few for all pixels, they are a ring."""
     origin, elsewhere, pitch = np.int64(rows.ctypes.data), np.int64(outside.ctypes.data), rows.strides[0]
     for at in range(len(squares)):
         first, height, width, y, x = squares[at, 0], squares[at, 1], squares[at, 2], squares[at, 3], squares[at, 4]
         for i in range(side):
-            row, left = (y + i) >> shift, max(x >> shift, 0)
-            start = (first + row * squares[at, 5] + left) % len(rows)
-            for j in range(side):
-                column = (x + j) >> shift
-                pixel = start + column - left
-                pixel -= len(rows) * (pixel >= len(rows))
-                inside = (0 <= row) & (row < height) & (0 <= column) & (column < width)
-                to[at, i * side + j] = origin + pixel * pitch if inside else elsewhere
+            start = (first + (y + i) * squares[at, 5] + x) % len(rows)
+            if 0 <= y + i < height and x >= 0 and x + side <= width and start + side <= len(rows):
+                for j in range(side):
+                    to[at, i * side + j] = origin + (start + j) * pitch
+            else:
+                for j in range(side):
+                    inside = 0 <= y + i < height and 0 <= x + j < width
+                    to[at, i * side + j] = origin + (start + j) % len(rows) * pitch if inside else elsewhere
 
 
 @subroutine

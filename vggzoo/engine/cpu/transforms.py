@@ -7,16 +7,17 @@ which share their even and their odd terms. A tile reads `span` pixels a side, o
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import product
 from operator import add
+from typing import Any
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from vggzoo.engine.cpu.isa import PANEL, format_of
-from vggzoo.engine.cpu.simd import BITS, LANES, LINE, VECTOR, Array, Integer, Vector, vectorised
+from vggzoo.engine.cpu.simd import BITS, LANES, VECTOR, Array, Integer, Vector, vectorised
 
 # By span. With two points the transforms change nothing. With six, the usual ±1 and ±2 amplify rounding much more.
 _PAIRS = {2: (), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
@@ -27,30 +28,34 @@ def transform_input(
     span: int,
     pixels: Array,
     tile: Integer,
+    first: Integer,
     gains: Array | None,
     masks: Array | None,
     spare: Array,
     squares: Array,
     factors: Array,
 ) -> None:
-    """From a tile's `pixels`, by address, to its `factors`, (points, tiles, inputs).
+    """From a tile's `pixels`, by address and from that `first` channel on, to its `factors`, (points, tiles, inputs).
 
     If those are integers, they stay in `spare`, (vectors, points, lanes), and their `squares` are summed over vectors.
     Channels are multiplied by any `gains`. Any `masks` have a bit for each channel, and are by address too.
     """
     loop, vectors, is_rounded = tile.loop, spare.shape[0], format_of(factors).rounds
     for column in loop(span):
-        read = _reader(pixels, masks, tile, [column + y * span for y in range(span)])
+        addresses = _addresses(pixels, masks, tile, [column + y * span for y in range(span)])
         for vector in loop(vectors):
-            line = [value * gains[vector * LANES].load() if gains else value for value in read(vector)]
+            line = [load_masked(*pixel, first // LANES + vector) for pixel in addresses]
+            line = [value * gains[vector * LANES].load() for value in line] if gains else line
             for y, value in enumerate(_input_line(line)):
                 (spare[vector] + (column + y * span) * VECTOR).store(value)
     for row in loop(span):
         points, sums = [row * span + x for x in range(span)], [tile.zeros()] * span
-        later = [pixels[tile + 1, point].load_integer() for point in points[2:]]  # the next tile shares two columns
+        later = _addresses(pixels, masks, tile + 1, points[2:])  # the next tile shares two columns
+        for _, bits in later if masks else ():
+            bits.prefetch()
         for vector in loop(vectors, sums):
-            for pixel in later:
-                (pixel + vector * VECTOR).prefetch()
+            for pixel, _ in later:
+                (pixel + first * 4 + vector * VECTOR).prefetch()
             places = [spare[vector] + point * VECTOR for point in points]
             for x, value in enumerate(_input_line([place.load() for place in places])):
                 (places[x] if is_rounded else factors[points[x], tile] + vector * VECTOR).store(value)
@@ -62,22 +67,25 @@ def transform_input(
 
 @vectorised
 def transform_filter(
-    span: int, side: int, pixels: Array, tile: Integer, masks: Array | None, spare: Array, totals: Array, factors: Array
+    span: int, side: int, pixels: Array, tile: Integer, first: Integer, masks: Array | None, spare: Array, totals: Array, factors: Array
 ) -> None:
     """A panel of filters, from their taps as `transform_input` takes pixels. The taps are added to their `totals`."""
     loop, vectors = tile.loop, PANEL // LANES
     for column in loop(side):
-        read = _reader(pixels, masks, tile, [column + y * side for y in range(side)])
-        for y in range(side):
-            for line in range(0, PANEL * 4, LINE):
-                (pixels[tile + 1, column + y * side].load_integer() + line).prefetch()
+        addresses = _addresses(pixels, masks, tile, [column + y * side for y in range(side)])
         for vector in loop(vectors):
-            taps, total = read(vector), totals[vector * LANES]
-            total.store(reduce(add, taps) + total.load())
+            taps = [load_masked(*pixel, first // LANES + vector) for pixel in addresses]
+            totals.write(reduce(add, taps) + totals.read(vector * LANES), vector * LANES)
             for y, value in enumerate(_filter_line(taps, span)):
                 (spare[vector] + (column + y * span) * VECTOR).store(value)
     for row in loop(span):
+        nearest = row.at_most(side - 1)
+        later = _addresses(pixels, masks, tile + 1, [nearest * side + x for x in range(side)]) if masks else []
+        for _, bits in later:
+            (bits + first // 8).prefetch()
         for vector in loop(vectors):
+            for pixel, _ in later:
+                (pixel + first * 4 + vector * VECTOR).prefetch()
             line = [(spare[vector] + (row * span + x) * VECTOR).load() for x in range(side)]
             for x, value in enumerate(_filter_line(line, span)):
                 (factors[row * span + x, tile] + vector * VECTOR).store(value)
@@ -161,19 +169,14 @@ def rectified(
     ]
 
 
-def _reader(
-    pixels: Array, masks: Array | None, tile: Integer, some: list[Integer]
-) -> Callable[[Integer], list[Vector]]:
-    """What loads a vector of each of those pixels."""
-    addresses = [pixels[tile, one].load_integer() for one in some]
-    bits = [masks[tile, one].load_integer() for one in some] if masks else []
+def load_masked(pixel: Integer, masks: Integer | None, vector: Integer) -> Vector:
+    """From the addresses of a pixel and of any masks of it."""
+    value = (pixel + vector * VECTOR).load()
+    return value.where((masks + vector * BITS.itemsize).load_bits()) if masks else value
 
-    def read(vector: Integer) -> list[Vector]:
-        values = [(address + vector * VECTOR).load() for address in addresses]
-        masked = zip(values, bits, strict=False)
-        return [value.where((mask + vector * BITS.itemsize).load_bits()) for value, mask in masked] or values
 
-    return read
+def _addresses(pixels: Array, masks: Array | None, tile: Integer, some: Iterable[Integer]) -> list[tuple[Any, Any]]:
+    return [(pixels[tile, one].load_integer(), masks and masks[tile, one].load_integer()) for one in some]
 
 
 def _finished_row(span: int, stride: int, spare: Array, y: Integer, vector: Integer) -> list[Vector]:

@@ -5,21 +5,23 @@ inputs, and then, for each panel of output channels, multiply at every point and
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
-from vggzoo.compiling import compiled, if_given
+from vggzoo.compiling import compiled, subroutine
 from vggzoo.engine.cpu.isa import PANEL, format_of
 from vggzoo.engine.cpu.memory import Scratch
 from vggzoo.engine.cpu.ops import Maps
 from vggzoo.engine.cpu.products import multiply
 from vggzoo.engine.cpu.rounding import NOTES, round_tile
 from vggzoo.engine.cpu.simd import LANES, Constant, constant
-from vggzoo.engine.cpu.tiles import MASKS, READS, WRITES, keep_ahead, list_tiles, locate, mark_edges
+from vggzoo.engine.cpu.tiles import READS, WRITES, keep_ahead, list_tiles, locate, mark_edges
 from vggzoo.engine.cpu.transforms import finish_rows, transform_columns, transform_input
 from vggzoo.parallel import Team
 
@@ -40,8 +42,6 @@ class Winograd:
     pool: bool
     ceil: bool = False
     """Whether pooling keeps an odd last row or column, as Caffe's does."""
-    gains: np.ndarray | None = None
-    """What the input's channels are multiplied by, if they do not come balanced."""
 
     def __call__(self, source: Maps, team: Team) -> Maps:
         return in_bands([self], source, team)
@@ -60,28 +60,58 @@ class Winograd:
         """Small filters stay in the cache beside a few tiles. Large ones are read from memory once for each chunk."""
         return self.group * math.ceil(min(inputs, 512) / 5 / self.group)
 
-    def convolve(
-        self,
-        source: np.ndarray,
-        tiles: np.ndarray,
-        target: np.ndarray,
-        part: slice,
-        panels: slice,
-        masks: tuple[np.ndarray | None, np.ndarray | None] = (None, None),
-        unpool: bool = False,
-    ) -> None:
-        """The `masks` are those that the source is read through, and those that are written with the target."""
-        points, vectors, chunk = self.span**2, math.ceil(source.shape[1] / LANES), self.chunk(source.shape[1])
-        layer = self.filters, *map(constant, (self.span, self.stride)), self.group, self.bias, self.relu, self.pool
+    def convolve(self, source: np.ndarray, tiles: np.ndarray, target: np.ndarray, part: slice, panels: slice) -> None:
+        with self.lend(source.shape[1], panels) as (layer, buffers):
+            _convolve(source, tiles[part], target, layer, buffers)
+
+    @contextmanager
+    def lend(self, inputs: int, panels: slice) -> Iterator[tuple["Layer", "Buffers"]]:
+        """What `convolve_chunk` needs, to make those panels from maps of so many channels."""
+        points, vectors, chunk = self.span**2, math.ceil(inputs / LANES), self.chunk(inputs)
+        floor, sides = np.full(1, 0 if self.relu else -np.inf, np.float32), map(constant, (self.span, self.stride))
         with _BUFFERS.lend() as take:
-            buffers = (  # odd lengths keep their rows from falling on the same cache sets
-                take((points, chunk | 1, vectors * LANES), self.filters.dtype),
-                take((chunk, points | 1, PANEL), np.float32),
-                take((max(vectors, PANEL // LANES), points | 1, LANES), np.float32),
-                take((math.ceil(points / LANES) * LANES, LANES), np.float32),
+            yield (
+                Layer(self.filters, panels.start, panels.stop, *sides, self.group, self.bias, floor, self.pool),
+                Buffers(  # odd lengths keep their rows from falling on the same cache sets
+                    take((points, chunk | 1, vectors * LANES), self.filters.dtype),
+                    take((chunk, points | 1, PANEL), np.float32),
+                    take((max(vectors, PANEL // LANES), points | 1, LANES), np.float32),
+                    take((math.ceil(points / LANES) * LANES, LANES), np.float32),
+                ),
             )
-            reading = source, self.gains, int(unpool), *masks
-            _convolve(*reading, tiles[part], panels.start, panels.stop, *layer, *buffers, target)
+
+
+class Layer(NamedTuple):
+    """A `Winograd`, or some of its panels, as compiled code takes it."""
+
+    filters: np.ndarray
+    first_panel: int
+    end_panel: int
+    span: Constant
+    stride: Constant
+    group: int
+    bias: np.ndarray
+    floor: np.ndarray
+    pool: bool
+
+
+class Buffers(NamedTuple):
+    factors: np.ndarray
+    products: np.ndarray
+    spare: np.ndarray
+    squares: np.ndarray
+
+
+class Chunk(NamedTuple):
+    """For each tile of a chunk. Pixels outside a map are read from `padding` and written to `discard`."""
+
+    inputs: np.ndarray
+    outputs: np.ndarray
+    """Both hold the addresses of pixels."""
+    edges: np.ndarray
+    notes: np.ndarray
+    padding: np.ndarray
+    discard: np.ndarray
 
 
 def in_bands(layers: Sequence[Winograd], source: Maps, team: Team) -> Maps:
@@ -113,58 +143,57 @@ def in_bands(layers: Sequence[Winograd], source: Maps, team: Team) -> Maps:
 
 
 @compiled
-def _convolve(
-    source: np.ndarray,
-    gains: np.ndarray | None,
-    unpool: int,
-    source_masks: np.ndarray | None,
-    target_masks: np.ndarray | None,
-    tiles: np.ndarray,
-    first_panel: int,
-    end_panel: int,
-    filters: np.ndarray,
-    span: Constant,
-    stride: Constant,
-    group: int,
-    bias: np.ndarray,
-    relu: bool,
-    pool: bool,
-    factors: np.ndarray,
-    products: np.ndarray,
-    spare: np.ndarray,
-    squares: np.ndarray,
-    target: np.ndarray,
-) -> None:
-    # Pixels outside a map are read from `padding` and written to `discard`, so no tile is a special case.
-    padding, discard = np.zeros(factors.shape[2], np.float32), np.empty(target.shape[1], np.float32)
-    floor, unrounded = np.full(1, 0 if relu else -np.inf, np.float32), spare[: factors.shape[2] // LANES]
-    steps = filters.shape[3] - 2 * (filters.itemsize == 2)  # the source may have more channels
-    size = group * math.ceil(len(tiles) / group / math.ceil(len(tiles) / len(products)))  # so that no chunk is short
-    factors[:, len(tiles) : size] = 0  # rows that only fill up a group
-    inputs, outputs = np.zeros((size + 1, len(factors)), np.int64), np.zeros((size, len(factors)), np.int64)
-    notes, edges = np.zeros((size, NOTES, len(squares)), np.float32), np.zeros((size, len(stride)), np.float32)
-    bits = np.zeros_like(outputs)
-    reading, writing = if_given(source_masks, bits), if_given(target_masks, bits)
+def _convolve(source: np.ndarray, tiles: np.ndarray, target: np.ndarray, layer: Layer, buffers: Buffers) -> None:
+    chunk = empty_chunk(len(tiles), layer, buffers)
+    for start in range(0, len(tiles), len(chunk.outputs)):
+        some = tiles[start : start + len(chunk.outputs)]
+        locate(source, some[:, READS], len(layer.span), chunk.padding, chunk.inputs)
+        locate(target, some[:, WRITES], len(layer.stride) >> layer.pool, chunk.discard, chunk.outputs)
+        if layer.pool:
+            mark_edges(some[:, READS], len(layer.span), chunk.edges)
+        convolve_chunk(len(some), chunk, layer, buffers, None, None, None)
 
-    for start in range(0, len(tiles), size):
-        chunk = tiles[start : start + size]
-        locate(source, chunk[:, READS], len(span), unpool, padding, inputs)
-        if source_masks is not None:
-            locate(source_masks, chunk[:, MASKS], len(span), 0, padding, bits)
-        if target_masks is not None:
-            locate(target_masks, chunk[:, MASKS], len(stride), 0, discard, bits)
-        for tile in range(len(chunk)):
-            transform_input(span, inputs, tile, gains, reading, unrounded, squares, factors)
-            if factors.itemsize == 2:
-                round_tile(span, unrounded, squares, factors, notes, tile)
-        locate(target, chunk[:, WRITES], len(stride) >> pool, 0, discard, outputs)
-        if pool:
-            mark_edges(chunk[:, READS], len(span), edges)
-        for panel in range(first_panel, end_panel):
-            multiply(factors, notes, math.ceil(len(chunk) / group), filters, panel, steps, products)
-            for tile in range(len(chunk)):
-                transform_columns(span, stride, products, tile, spare)
-                if pool:
-                    finish_rows(span, stride, _POOLED, spare, tile, panel, edges, bias, floor, outputs, writing)
-                else:
-                    finish_rows(span, stride, _UNPOOLED, spare, tile, panel, edges, bias, floor, outputs, writing)
+
+@subroutine
+def empty_chunk(tiles: int, layer: Layer, buffers: Buffers) -> Chunk:
+    """Of the size that divides so many tiles evenly, so that no chunk is short."""
+    points, _, channels = buffers.factors.shape
+    size = layer.group * math.ceil(tiles / layer.group / math.ceil(tiles / len(buffers.products)))
+    buffers.factors[:, tiles:size] = 0  # rows that only fill up a group
+    return Chunk(
+        np.zeros((size + 1, points), np.int64),
+        np.zeros((size, points), np.int64),
+        np.zeros((size, len(layer.stride)), np.float32),
+        np.zeros((size, NOTES, len(buffers.squares)), np.float32),
+        np.zeros(channels, np.float32),
+        np.empty(len(layer.bias), np.float32),
+    )
+
+
+@subroutine
+def convolve_chunk(
+    tiles: int,
+    chunk: Chunk,
+    layer: Layer,
+    buffers: Buffers,
+    gains: np.ndarray | None,
+    input_masks: np.ndarray | None,
+    output_masks: np.ndarray | None,
+) -> None:
+    """The `gains` and the masks are for training, and are as `transforms.py` takes them."""
+    filters, first_panel, end_panel, span, stride, group, bias, floor, pool = layer
+    (factors, products, spare, squares), (inputs, outputs, edges, notes, _, _) = buffers, chunk
+    unrounded = spare[: factors.shape[2] // LANES]
+    steps = filters.shape[3] - 2 * (filters.itemsize == 2)  # the source may have more channels
+    for tile in range(tiles):
+        transform_input(span, inputs, tile, 0, gains, input_masks, unrounded, squares, factors)
+        if factors.itemsize == 2:
+            round_tile(span, unrounded, squares, factors, notes, tile)
+    for panel in range(first_panel, end_panel):
+        multiply(factors, notes, math.ceil(tiles / group), filters, panel, steps, products)
+        for tile in range(tiles):
+            transform_columns(span, stride, products, tile, spare)
+            if pool:
+                finish_rows(span, stride, _POOLED, spare, tile, panel, edges, bias, floor, outputs, output_masks)
+            else:
+                finish_rows(span, stride, _UNPOOLED, spare, tile, panel, edges, bias, floor, outputs, output_masks)
