@@ -117,6 +117,18 @@ def perceptual_tables(results: dict[str, Any]) -> list[str]:
     return [*(markdown(header, rows) for header, rows in first if rows), *settings]
 
 
+def training_table(results: dict[str, Any]) -> str:
+    """Every contender's step and peak memory, and the fastest peer's time over ours."""
+
+    def row(result: dict[str, Any]) -> list[str]:
+        times, peaks = result["medians"], result["megabytes"]
+        cells = (f"{times[name] / 1000:.2f} s, {peaks[name] / 1000:.1f} GB" for name in names)
+        return [result["title"], *cells, f"**{times[fastest(result)] / times[OURS]:.2f}×**"]
+
+    names = list(next(iter(results.values()))["medians"])
+    return markdown(["a step of", *names, "ratio"], map(row, results.values()))
+
+
 def scores_table(runs: Iterable[dict[str, Any]]) -> str:
     def percent(value: float, spread: float | None) -> str:
         return f"{100 * value:.1f}" + (f" ± {100 * spread:.1f}" if spread else "")
@@ -136,6 +148,7 @@ def tables() -> dict[str, list[str]]:
     runs = [json.loads(file.read_text()) for file in sorted(RESULTS.glob("extract-*.json"))]
     return {
         "speed.md": [speed_table(speed), peers_table(speed), *released_tables(speed)],
+        "training.md": [training_table(json.loads((RESULTS / "backward.json").read_text()))],
         "descriptors.md": [scores_table(runs)],
         "perceptual.md": perceptual_tables(json.loads((RESULTS / "perceptual.json").read_text())),
     }

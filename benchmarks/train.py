@@ -97,8 +97,9 @@ def check(session: Session, stage: Stage, colours: Colours) -> dict[str, float]:
 
 def require_right(session: Session, stage: Stage, colours: Colours) -> dict[str, dict[str, float]]:
     """bf16's rounding could hide a mistake, so the same compiled path must also pass in fp32."""
+    in_fp32 = replace(session, machine=replace(session.machine, precision="fp32"), dtype=torch.float32)
     errors = {
-        "fp32": check(replace(session, dtype=torch.float32), replace(stage, batch=min(stage.batch, 32)), colours),
+        "fp32": check(in_fp32, replace(stage, batch=min(stage.batch, 32)), colours),
         "bf16": check(session, stage, colours),
     }
     gradient_bounds = {"fp32": 0.02, "bf16": 1.25 * errors["bf16"]["gradient_error_of_plain_amp"]}

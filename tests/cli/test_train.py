@@ -58,7 +58,7 @@ def interrupt(arguments, out, step, number):
 
 
 def test_a_run_killed_and_terminated_ends_exactly_as_an_unbroken_one(chain, vggzoo_cli, tmp_path):
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    whole, broken, chain = tmp_path / "whole", tmp_path / "broken", [*chain, "--precision", "auto"]
     assert vggzoo_cli(*chain, "--out", whole).status == 0
 
     assert interrupt([*chain, "--checkpoint-minutes", 0], broken, 6, signal.SIGKILL)[1] == -signal.SIGKILL

@@ -25,6 +25,6 @@ def guards(monkeypatch):
     for module in (ops, pack, sparse, trunk):
         monkeypatch.setattr(module, "allocate", allocate)
     monkeypatch.setattr(memory.Scratch, "lend", lambda _: nullcontext(allocate))
-    yield
+    yield allocate
     assert margins
     assert all((margin == 0xFF).all() for margin in margins)

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from narrow_nets import seeded
 from safetensors.torch import load_file
 from timm.data import ImageNetInfo
 
@@ -17,7 +16,7 @@ from vggzoo.boxes import decode
 from vggzoo.data.datasets import Dataset, Sample, open_dataset
 from vggzoo.distributed import Ranks
 from vggzoo.errors import SettingError
-from vggzoo.training.forward import frozen_trunk, net_input
+from vggzoo.training.forward import net_input
 from vggzoo.training.init import starting_model
 from vggzoo.training.learner import Regression, mean_scores
 from vggzoo.training.loader import Loader, Sampler
@@ -94,12 +93,6 @@ def test_the_samples_are_all_boxes_or_each_classs_largest_and_one_class_is_enoug
     pictures = choose_pictures(dataset, 0, "largest")
     assert (pictures.train, pictures.val) == ((large,), (val[1],))
     assert pictures.truths == {"b": {"cat": [small.box, large.box]}}
-
-
-@pytest.mark.parametrize("net", ["vgg_narrow_a_lrn", "vgg_narrow_d_bn"])
-def test_a_frozen_trunk_equals_the_plain_one(net):
-    model, x = seeded(net), torch.randn(3, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(frozen_trunk(model, "fp32")(x), model.features(x), atol=1e-3, rtol=1e-3)
 
 
 def test_pretrained_rows_of_fc8_are_kept_for_synsets(tmp_path):

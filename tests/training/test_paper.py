@@ -5,10 +5,12 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import avg_pool2d, cross_entropy, max_pool2d
 
+from tests.engine.test_backward_kernels import unpacked
 from tests.training.scenes import CLASSES, CPU, narrow_a
 from vggzoo.distributed import Ranks
+from vggzoo.engine.cpu.convolution import BatchConvolution
 from vggzoo.errors import SettingError
 from vggzoo.models.layers import named_layers
 from vggzoo.training.init import check_models, starting_model
@@ -22,47 +24,72 @@ STEPS = 20
 
 @pytest.fixture(scope="module")
 def twenty_steps(pictures, colours, tmp_path_factory):
-    """The weights before and after a real run, and the batches that it saw."""
-    out = tmp_path_factory.mktemp("twenty")
+    """The weights before and after a real run, the batches that it saw, and where each ReLU let a gradient pass."""
+    out, passes, convolve = tmp_path_factory.mktemp("twenty"), [], BatchConvolution.forward
+
+    def noting_masks(layer, x, bias):
+        y, masks = convolve(layer, x, bias)
+        passes.append(unpacked(masks).movedim(3, 1)[:, :32].bool())
+        return y, masks
+
+    def with_watched_fc_layers(*arguments):
+        model = starting_model(*arguments)
+        for relu in (model.pre_logits.act1, model.pre_logits.act2):
+            relu.register_forward_hook(lambda _, __, y: passes.append(y > 0))
+        return model
+
     recipe = narrow_a(f"steps={STEPS}", "dropout=0", "validate_every=100")
-    train(recipe, pictures, out, machine=CPU)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BatchConvolution, "forward", noting_masks)
+        patch.setattr("vggzoo.training.run.starting_model", with_watched_fc_layers)
+        train(recipe, pictures, out, machine=CPU)
     [stage] = recipe.stages
     with Loader(pictures, torch.device("cpu"), 1) as loader:
         batches = list(loader.batches(Sampler(stage, pictures, colours, 0, Ranks(), 4).training(range(STEPS))))
     before = starting_model(stage, CLASSES, colours, None, 0).state_dict()
-    return before, load_file(out / "model.safetensors"), batches
+    return before, load_file(out / "model.safetensors"), batches, passes
 
 
 def distance_from_plain_loop(twenty_steps, colours, momentum=0.9, decay=5e-4):
     """The largest relative difference, over the net's tensors, between the two changes of the weights.
 
-    The loop adds its numbers in the same order as ours: channels-last, fc layers as products, PyTorch's fused SGD.
-    Otherwise rounding tips one ReLU or pooling window among millions, and SGD magnifies that until two correct loops
-    part company. test_forward.py holds those products to the module's own forward pass.
+    Rounding tips one ReLU or pooling window among millions, and SGD magnifies that until two correct loops part
+    company. So this loop settles such ties as the run did, and also gives the most that this changes any of its maps.
     """
-    before, after, batches = twenty_steps
-    net = timm.create_model("vgg_narrow_a", num_classes=3).to(memory_format=torch.channels_last)
-    net.load_state_dict(before)
+    before, after, batches, passes = twenty_steps
+    net, passes, differences = timm.create_model("vgg_narrow_a", num_classes=3), iter(passes), []
+    net.to(memory_format=torch.channels_last).load_state_dict(before)
+
+    def rectify(x, pool=False):
+        own, settled = x.relu(), x * next(passes)[:, : x.shape[1]]
+        if pool:
+            own, settled = max_pool2d(own, 2), 4 * avg_pool2d(settled, 2)
+        differences.append((settled - own).norm().item() / own.norm().item())
+        return settled
+
     optimiser = torch.optim.SGD(net.parameters(), lr=1e-2, momentum=momentum, weight_decay=decay, fused=True)
+    layers = named_layers(net)
     for batch in batches:
         crops = [crop.flip(1) if flip else crop for crop, flip in zip(batch.pixels, batch.flips, strict=True)]
         x = torch.stack(crops).float() + (batch.shifts - 255 * torch.tensor(colours.mean))[:, None, None]
-        x = net.features(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
-        for fc in (net.pre_logits.fc1, net.pre_logits.fc2):
-            x = linear(x, fc.weight.permute(0, 2, 3, 1).flatten(1), fc.bias).relu()
+        x = x.permute(0, 3, 1, 2)
+        for name in ("conv1_1", "conv2_1", "conv3_1", "conv3_2", "conv4_1", "conv4_2", "conv5_1", "conv5_2"):
+            x = rectify(layers[name](x), pool=name not in ("conv3_1", "conv4_1", "conv5_1"))
+        x = rectify(layers["fc7"](rectify(layers["fc6"](x))))
         optimiser.zero_grad()
-        cross_entropy(net.head.fc(x), batch.labels).backward()
+        cross_entropy(layers["fc8"](x.flatten(1)), batch.labels).backward()
         optimiser.step()
-    return max((after[k] - plain).norm() / (plain - before[k]).norm() for k, plain in net.state_dict().items()).item()
+    weights = ((after[k] - plain).norm() / (plain - before[k]).norm() for k, plain in net.state_dict().items())
+    return max(weights).item(), max(differences)
 
 
 def test_twenty_steps_change_the_weights_as_a_plain_loop_does(twenty_steps, colours):
-    assert distance_from_plain_loop(twenty_steps, colours) < 1e-4
+    assert max(distance_from_plain_loop(twenty_steps, colours)) < 1e-4
 
 
 @pytest.mark.parametrize("mistake", [{"momentum": 0.89}, {"decay": 4e-4}])
 def test_that_comparison_notices_a_wrong_momentum_or_decay(twenty_steps, colours, mistake):
-    assert distance_from_plain_loop(twenty_steps, colours, **mistake) > 1e-4
+    assert distance_from_plain_loop(twenty_steps, colours, **mistake)[0] > 1e-4
 
 
 def test_the_chain_of_stages_is_the_papers():

@@ -120,7 +120,7 @@ def test_a_net_as_shallow_as_a_is_trained_in_its_place():
 @pytest.mark.parametrize(("net", "tune"), [("a_lrn", "all"), ("d_bn", "all"), ("a", "fc8")])
 def test_a_step_on_cuda_moves_the_weights_as_on_the_cpu(pictures, tmp_path, monkeypatch, net, tune):
     # The same crops for both: the GPU's differ by a level, which a random net with batch norm magnifies to 11%.
-    monkeypatch.setattr("vggzoo.training.session.Loader", partial(Loader, resize_on_device=False))
+    monkeypatch.setattr("vggzoo.training.loop.Loader", partial(Loader, resize_on_device=False))
     steps = {"start": ("cpu", 0), "cpu": ("cpu", 1), "cuda": ("cuda", 1)}
     for name, (device, count) in steps.items():
         recipe = narrow_a(f"a.model=vgg_narrow_{net}", f"tune={tune}", "dropout=0", "epochs=0", f"steps={count}")

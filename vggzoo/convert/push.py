@@ -10,6 +10,7 @@ from huggingface_hub import HfApi, ModelCardData
 
 from vggzoo.convert.importing import UNKNOWN, UNKNOWN_ORIGIN
 from vggzoo.models.load import public_recipe
+from vggzoo.runs.results import worth_showing
 from vggzoo.weights.folder import save_folder, short_side_of
 from vggzoo.weights.hub import explained, misnamed, patiently, refusal_in
 
@@ -68,7 +69,7 @@ def _model_card(model: Any, repo: str, licence_id: str, facts: Mapping[str, Any]
         pipeline_tag="image-classification",
         tags=["timm", "vggzoo"],
     )
-    config = model.pretrained_cfg
+    config, metrics = model.pretrained_cfg, worth_showing(facts["metrics"] or {}, model.num_classes)
     summary = {
         "Net": config["architecture"],
         "Origin": facts["origin"],
@@ -84,7 +85,7 @@ def _model_card(model: Any, repo: str, licence_id: str, facts: Mapping[str, Any]
             "## Use\n\nInstall vggzoo, which makes its nets known to timm.\n",
             f'```python\nimport timm\n\nmodel = timm.create_model("hf-hub:{repo}", pretrained=True).eval()\n```\n',
             "## Measured\n",
-            _table(facts["metrics"]) if facts["metrics"] else "No measurement was recorded with these weights.\n",
+            _table(metrics) if metrics else "No measurement was recorded with these weights.\n",
             "## Recipe\n",
             _table(facts["recipe"]) if facts["recipe"] else "No recipe was recorded with these weights.\n",
         ]

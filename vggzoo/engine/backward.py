@@ -16,7 +16,7 @@ from vggzoo.engine.cpu import linear
 from vggzoo.engine.cpu.batch_norm import BatchNorm
 from vggzoo.engine.cpu.convolution import BatchConvolution
 from vggzoo.engine.cpu.isa import PANEL, NumberFormat
-from vggzoo.engine.cpu.memory import Arena
+from vggzoo.engine.cpu.memory import Arena, allocate
 from vggzoo.engine.lower import plain_start
 from vggzoo.parallel import Team, thread_count, workers
 
@@ -58,7 +58,7 @@ class Block:
 
     @classmethod
     def first_of(cls, layers: Sequence[Any], shape: Sequence[int], mosaic: bool) -> "Block | None":
-        """As many of these layers as the engine can run on maps of that shape. What torch would refuse is left to it."""
+        """As many of these layers as the engine runs on maps of that shape. What torch would refuse is left to it."""
         layers, found = list(layers[: plain_start(layers[:4])]), []
         for kind in (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d):
             found.append(layers.pop(0) if layers and type(layers[0]) is kind else None)
@@ -87,7 +87,7 @@ class Block:
         x = torch.conv2d(x, weight, bias, padding=weight.shape[2] // 2)
         if self.norm:
             mean, variance = map(torch.from_numpy, moments) if moments else (None, None)
-            x = functional.batch_norm(x, mean, variance, *affine, training=not moments, eps=self.norm.eps)
+            x = functional.batch_norm(x, mean, variance, affine[0], affine[1], not moments, eps=self.norm.eps)
         x = x.relu() if self.relu else x
         return self.pooling(x) if self.pooling else x
 
@@ -129,7 +129,8 @@ class _BlockFunction(torch.autograd.Function):
             plain = partial(block.in_torch, None if ctx.of_batch else ctx.moments)
             return None, None, *plain_gradients(plain, inputs, gradient)
         masks, *of_norm = map(_array, saved[len(inputs) :])
-        of_y, found = _maps(gradient, workspace), [None] * len(inputs)
+        of_y = _maps(gradient, workspace)
+        found: list[Tensor | None] = [None] * len(inputs)
         with workspace.team() as team:
             convolution, norm = block.kernels(workspace, team, weight, *affine)
             if norm:
@@ -160,7 +161,10 @@ def _tracked(norm: Any) -> Moments:
 
 def fully_connected(workspace: Workspace, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`functional.linear`, in fp32."""
-    if weight.shape[1] % linear.WIDTH or x.shape[-1] != weight.shape[1] or not weight.is_contiguous():
+    outputs, inputs = weight.shape
+    if not (
+        x.shape[-1:] == (inputs,) and weight.is_contiguous() and linear.suits(x.numel() // inputs, inputs, outputs)
+    ):
         return functional.linear(x, weight, bias)
     y = _LinearFunction.apply(workspace, x.reshape(-1, x.shape[-1]).float(), weight).reshape(*x.shape[:-1], -1)
     return y if bias is None else y + bias
@@ -172,20 +176,20 @@ class _LinearFunction(torch.autograd.Function):
         ctx.workspace = workspace
         ctx.save_for_backward(x, weight)
         with workspace.team() as team:
-            return torch.from_numpy(linear.outputs(_array(x), _array(weight), team))
+            return torch.from_numpy(linear.forward(_array(x), _array(weight), team, workspace.maps))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), of_x, of_weight = ctx.saved_tensors, None, None
         if needs_plain_backward(gradient):
             return None, gradient @ weight, gradient.T @ x
-        of_y = _array(gradient.contiguous())
+        of_y = _array(gradient)
         with ctx.workspace.team() as team:
             if ctx.needs_input_grad[1]:
-                of_x = torch.from_numpy(linear.input_gradient(of_y, _array(weight), team))
+                of_x = torch.from_numpy(linear.sparse_product(of_y, _array(weight), team, allocate))
             if ctx.needs_input_grad[2]:
                 of_weight = torch.from_numpy(
-                    linear.weight_gradient(of_y, _array(x.contiguous()), team, ctx.workspace.gradients)
+                    linear.sparse_product(of_y.T, _array(x.contiguous()), team, ctx.workspace.gradients)
                 )
         return None, of_x, of_weight
 

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from inspect import unwrap
 from itertools import chain, islice, pairwise, takewhile
 from typing import Any
 
@@ -52,7 +53,7 @@ def lower(model: Any) -> Any:
 
     It shares the model's weights where it can, and the model is left as it was.
     """
-    _check_trunk(model)
+    _check_trunk(model := unwrap(model))
     lowered = _lower_whole(model)
     if lowered is None:
         lowered = _eval_copy(model)

@@ -9,10 +9,11 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
+from timm.layers import ClassifierHead
 from timm.models.vgg import ConvMlp
 from torch import Tensor, nn
 
-from vggzoo.engine.autograd import is_channels_last, is_ordinary
+from vggzoo.engine.autograd import is_channels_last, is_ordinary, is_transformed
 from vggzoo.engine.backward import Block, Workspace, fully_connected
 from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.lower import is_convolution, is_watched
@@ -37,10 +38,12 @@ class _View(nn.Module):
 
     def _viewed(self, part: Any) -> Any:
         """A hook is given its module, which must be the one that it was put on."""
-        return _view(part, self._workspace, self._precision) if type(part) in _MIXINS and not is_watched(part) else part
+        if type(part) not in _MIXINS or is_watched(part) or is_transformed():
+            return part
+        return _view(part, self._workspace, self._precision)
 
     @property
-    def __wrapped__(self) -> nn.Module:
+    def __wrapped__(self) -> Any:
         return _as_class(self, type(self).__bases__[1])
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -101,7 +104,13 @@ class _Linear(_View):
         return fully_connected(self._workspace, x, layer.weight, layer.bias) if _can_run(x, layer) else layer.forward(x)
 
 
-_MIXINS = {nn.Sequential: _Sequential, nn.Conv2d: _Convolution, nn.Linear: _Linear, ConvMlp: _View}
+_MIXINS = {
+    nn.Sequential: _Sequential,
+    nn.Conv2d: _Convolution,
+    nn.Linear: _Linear,
+    ConvMlp: _View,
+    ClassifierHead: _View,
+}
 
 
 def _can_run(x: Tensor, *layers: nn.Module) -> bool:
@@ -111,14 +120,15 @@ def _can_run(x: Tensor, *layers: nn.Module) -> bool:
     return takes_x and all(map(is_ordinary, [x, *weights])) and all(one.dtype == torch.float32 for one in weights)
 
 
-def _view(module: M, workspace: Workspace, precision: str) -> M:
-    view = _as_class(module, _subclass(type(module)))
+@torch.compiler.disable
+def _view(module: Any, workspace: Workspace, precision: str) -> Any:
+    view = _as_class(module, _subclass(module.__class__))
     view._workspace, view._precision = workspace, precision
     return view
 
 
 @cache
-def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
+def _subclass(kind: type) -> type[nn.Module]:
     return type(kind.__name__, (_MIXINS.get(kind, _View), kind), {"__slots__": ()})
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from importlib import import_module
+from inspect import unwrap
 from itertools import cycle, islice
 from statistics import fmean
 from types import MethodType
@@ -62,6 +63,7 @@ def named_layers(model: Any) -> dict[str, nn.Module]:
     Only those that run as timm runs them have names. So of torchvision's model, of one that timm has pruned, and of
     one with a `forward` or `pre_logits` of its own, they are the convolutional part.
     """
+    model = unwrap(model)  # as `accelerate` gives it for training
     if not _has_plain_trunk(model):
         raise SettingError(
             f"The paper's layer names need a whole VGG, not a {type(model).__name__}. `vggzoo models` lists the nets."

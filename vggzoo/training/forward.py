@@ -1,7 +1,7 @@
 """The forward pass of training: from a batch of bytes to the outputs of fc8.
 
-cuDNN's convolutions already run near a card's peak. So on a GPU the trunk is rearranged to read and write its large
-maps as seldom as it can.
+A CPU has the engine. cuDNN's convolutions already run near a card's peak, so on a GPU the trunk is rearranged to read
+and write its large maps as seldom as it can.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vggzoo.devices import convolve_and_rectify
+from vggzoo.devices import choose_dtype, convolve_and_rectify
+from vggzoo.engine.accelerate import accelerate
 from vggzoo.engine.build import on_tensors
+from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.lower import trunk_steps
 from vggzoo.engine.torch_trunk import pool_with_winners, unpool
-
-Trunk = Callable[[Tensor], Tensor]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _DEAD = 4  # in place of a window's winning corner, where ReLU lets no gradient through
@@ -28,23 +28,37 @@ def net_input(pixels: Tensor, flips: Tensor, offsets: Tensor, scale: Tensor, dty
     return ((pixels + offsets[:, None, None]) * scale).to(dtype).permute(0, 3, 1, 2)
 
 
-def frozen_trunk(model: Any, precision: str) -> Trunk:
-    """Convolutions that learn nothing need no gradients, so on a CPU they can run on the engine's quicker kernels."""
-    maps, _ = on_tensors(trunk_steps(model), torch.device("cpu"), precision)
-    return lambda x: maps(x).to(x.dtype)
+def runs_on_engine(precision: str, device: torch.device) -> bool:
+    return device.type == "cpu" and precision in this_processor().formats
+
+
+def input_dtype(precision: str, device: torch.device) -> torch.dtype:
+    return torch.float32 if runs_on_engine(precision, device) else choose_dtype(precision, device)
+
+
+class EngineNet(nn.Module):
+    """A VGG on the CPU engine, sharing the model's parameters. A frozen trunk is packed once, as for inference."""
+
+    def __init__(self, model: Any, precision: str) -> None:
+        super().__init__()
+        self.model: Any = accelerate(model, train=True, precision=precision)
+        is_frozen = not any(weights.requires_grad for weights in model.features.parameters())
+        self._frozen = on_tensors(trunk_steps(model), torch.device("cpu"), precision)[0] if is_frozen else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model.forward_head((self._frozen or self.model.features)(x))
 
 
 class CropNet(nn.Module):
-    """A VGG as it runs on 224×224 crops, sharing the model's parameters. `fuse` is the default on a GPU.
+    """A VGG as torch runs it on 224×224 crops, sharing the model's parameters. `fuse` is the default on a GPU.
 
     fc6 and fc7 are stored as convolutions. On a crop they are plain matrix products, which are far quicker.
     """
 
-    def __init__(self, model: Any, dropout: float, fuse: bool | None = None, frozen: Trunk | None = None) -> None:
+    def __init__(self, model: Any, fuse: bool | None = None) -> None:
         super().__init__()
         device = model.head.fc.weight.device
-        self.model, self.dropout, self._frozen = model, dropout, frozen
-        self._fuse = device.type == "cuda" if fuse is None else fuse
+        self.model, self._fuse = model, device.type == "cuda" if fuse is None else fuse
         # The trunk alone is compiled, so the fc layers' gradients, nine tenths of all, are exchanged while it runs.
         self._compiled_trunk = compiled(fused_trunk, device)
 
@@ -52,14 +66,13 @@ class CropNet(nn.Module):
         """fp32 (n, outputs), computed in the type of `x`."""
         model, trunk = self.model, self._compiled_trunk if self.training else fused_trunk
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.bfloat16):
-            x = trunk(list(model.features), x) if self._fuse else (self._frozen or model.features)(x)
+            x = trunk(list(model.features), x) if self._fuse else model.features(x)
             window = model.pre_logits.fc1.kernel_size
             if x.shape[2:] != window:  # a plugin's net with other than five blocks
                 return model.forward_head(x).float()
             x = x.permute(0, 2, 3, 1).flatten(1)
-            for fc in (model.pre_logits.fc1, model.pre_logits.fc2):
-                x = functional.linear(x, fc.weight.permute(0, 2, 3, 1).flatten(1), fc.bias).relu()
-                x = functional.dropout(x, self.dropout, self.training)
+            for fc, drop in ((model.pre_logits.fc1, model.pre_logits.drop), (model.pre_logits.fc2, model.head.drop)):
+                x = drop(functional.linear(x, fc.weight.permute(0, 2, 3, 1).flatten(1), fc.bias).relu())
             if model.head.global_pool.feat_mult() == 2:  # catavgmax, of a single position
                 x = x.repeat(1, 2)
             return model.head.fc(x).float()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,17 +19,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from vggzoo.boxes import clipped, decode, is_hit
-from vggzoo.devices import choose_dtype
 from vggzoo.distributed import Ranks
 from vggzoo.models.layers import named_layers
 from vggzoo.paper import CROP
-from vggzoo.training.forward import CropNet, compiled, frozen_trunk, net_input
+from vggzoo.training.forward import CropNet, EngineNet, compiled, input_dtype, net_input, runs_on_engine
 from vggzoo.training.init import freeze
 from vggzoo.training.loader import Batch
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Stage
 
-_MICRO_BATCH_OFF_GPU = 16  # a CPU gains nothing from more, and D then needs about 4 GB
+_MICRO_BATCH_OFF_GPU = 32  # a CPU gains nothing from more, and D then needs about 4 GB
 _LARGEST_MAP = 2**31  # elements; cuDNN's quick kernels index with 32 bits
 
 
@@ -101,19 +101,22 @@ class Learner:
     def __init__(
         self, model: Any, stage: Stage, pictures: Pictures, device: torch.device, precision: str, ranks: Ranks
     ) -> None:
-        self._stage, self._dtype, self._ranks = stage, choose_dtype(precision, device), ranks
+        self._stage, self._dtype, self._ranks = stage, input_dtype(precision, device), ranks
         self.objective = Classification(stage, pictures) if stage.regress == "none" else Regression(pictures)
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
             torch._dynamo.config.optimize_ddp = False  # it would cut the compiled trunk into pieces
         freeze(model, stage.tune)
         model.pre_logits.drop.p = model.head.drop.p = stage.dropout
-        self._model = model.to(device, memory_format=torch.channels_last)
-        self._trunk = frozen_trunk(model, precision) if device.type == "cpu" and stage.tune != "all" else None
-        self._net: nn.Module = CropNet(model, stage.dropout, frozen=self._trunk)
+        on_engine = runs_on_engine(precision, device)
+        # On a CPU, torch's fused SGD takes seven times as long over weights that are channels-last.
+        self._model = model.to(device, memory_format=torch.contiguous_format if on_engine else torch.channels_last)
+        self._average = ModelEmaV3(model, stage.average, use_warmup=True) if stage.average else None
+        net_of = partial(EngineNet, precision=precision) if on_engine else CropNet
+        self._net: nn.Module = net_of(model)
+        self._validated = net_of(self._average.module) if self._average else self._net
         if ranks.group:
             self._net = DistributedDataParallel(self._net, gradient_as_bucket_view=True)
-        self._average = ModelEmaV3(model, stage.average, use_warmup=True) if stage.average else None
         self._tuned = {name: weights for name, weights in model.named_parameters() if weights.requires_grad}
         self.optimiser = torch.optim.SGD(
             self._tuned.values(), stage.learning_rate, stage.momentum, weight_decay=stage.weight_decay, fused=True
@@ -155,7 +158,7 @@ class Learner:
     @torch.no_grad()
     def tally(self, batch: Batch) -> Tensor:
         x = net_input(batch.pixels, batch.flips, batch.shifts - self._mean, self._scale, self._dtype)
-        return self.objective.tally(CropNet(self.result, 0, frozen=self._trunk).eval()(x), batch)
+        return self.objective.tally(self._validated.eval()(x), batch)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.isfinite().all() for tensor in self.state().values()]).all())

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch._dynamo.exc import ShortenTraceback
 
 from vggzoo.data.samples import Sample
-from vggzoo.devices import choose_device, choose_dtype
+from vggzoo.devices import choose_device
 from vggzoo.distributed import Ranks, joined
 from vggzoo.errors import DataError, RunError, SettingError
 from vggzoo.metrics import WITHOUT_LEAKS
 from vggzoo.parallel import align_torch
 from vggzoo.runs.results import Record
+from vggzoo.training.forward import input_dtype
 from vggzoo.training.init import check_models
 from vggzoo.training.learner import Classification, Learner, Plateau, fitting_batch, mean_scores, set_rate
 from vggzoo.training.loader import Batch, Loader, Sampler, default_workers
@@ -91,7 +92,7 @@ class Session:
 @contextmanager
 def opened(recipe: Recipe, pictures: Pictures, seed: int, machine: Machine, listener: Listener) -> Iterator[Session]:
     device = choose_device(machine.device)
-    dtype = choose_dtype(machine.precision, device)
+    dtype = input_dtype(machine.precision, device)
     align_torch()
     check_models(recipe)
     with joined(device) as ranks, Loader(pictures, device, machine.workers or default_workers(device)) as loader:

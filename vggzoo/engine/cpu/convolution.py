@@ -16,14 +16,13 @@ from vggzoo.engine.cpu.filters import pack_filters
 from vggzoo.engine.cpu.grid import Grid, Places, locate_in_grid
 from vggzoo.engine.cpu.isa import PANEL, NumberFormat, this_processor
 from vggzoo.engine.cpu.memory import Allocator, Scratch
-from vggzoo.engine.cpu.simd import BITS, LANES
+from vggzoo.engine.cpu.simd import BITS, LANES, finish_stores
 from vggzoo.engine.cpu.trunk import BOOST
 from vggzoo.engine.cpu.winograd import TILES_WORTH_A_THREAD, Buffers, Layer, Winograd, convolve_chunk, empty_chunk
 from vggzoo.parallel import Team
 
 _FILTERS = Scratch(2**27)
 _LEAST_NORM = 1e-12
-SPANS = {}
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class BatchConvolution:
         n, height, width, inputs = x.shape
         y = self.take((n, height >> self.pool, width >> self.pool, len(bias)), np.float32)
         masks = self.take((n, height, width, len(bias) // LANES), BITS)
-        grid = self._grid(x, SPANS.get(("f", height, inputs), 8 if inputs < PANEL else 6))
+        grid = self._grid(x, 8 if inputs < PANEL else 6)
         places = grid.places(x, with_margin=True), grid.places(y, pooled=self.pool, step=1 + self.pool)
         norms = np.sqrt(_squares_by_input(self.weight))
         self._convolve(_forward, self.weight, norms, (bias, self.relu, self.pool), grid, *places, grid.places(masks))
@@ -56,23 +55,25 @@ class BatchConvolution:
         if spare := -len(weight) % PANEL:
             weight = np.pad(weight, ((0, spare), (0, 0), (0, 0), (0, 0)))
         of_x, norms = self.take((*masks.shape[:3], len(weight)), np.float32), np.sqrt(np.einsum("ij,ij->i", flat, flat))
-        grid = self._grid(masks, SPANS.get(("b", masks.shape[1]), 8))
+        grid = self._grid(masks, 8)
         grid = grid.as_mosaic() if mosaic else grid
         places = grid.places(gradient, True, self.pool), grid.places(of_x), grid.places(masks, with_margin=True)
-        self._convolve(_backward, weight, norms * BOOST, (np.zeros(len(weight), np.float32), False, False), grid, *places)
+        self._convolve(
+            _backward, weight, norms * BOOST, (np.zeros(len(weight), np.float32), False, False), grid, *places
+        )
         return of_x
 
     def weight_gradient(self, x: np.ndarray, gradient: np.ndarray, masks: np.ndarray, to: np.ndarray) -> np.ndarray:
         """Fills `to`, which is like the weights, and returns the bias's gradient."""
         if x.shape[3] < PANEL:
             return directly(x, gradient, masks, self.pool, self.team, self.take, to)
-        grid = self._grid(x, SPANS.get(("w", masks.shape[1]), 8)).as_mosaic()
+        grid = self._grid(x, 8).as_mosaic()
         places = grid.places(x, with_margin=True), grid.places(gradient, pooled=self.pool), grid.places(masks)
         return by_winograd(places, len(grid), self.numbers, self.team, to)
 
     def _grid(self, maps: np.ndarray, span: int) -> Grid:
-        side = self.weight.shape[2]
-        return Grid(*maps.shape[:3], 2 if side == 1 else span - side + 1, side // 2)
+        (n, height, width, _), side = maps.shape, self.weight.shape[2]
+        return Grid(n, height, width, 2 if side == 1 else span - side + 1, side // 2)
 
     def _convolve(
         self,
@@ -120,6 +121,7 @@ def _forward(
         locate_in_grid(y, start, tiles, chunk.discard, chunk.outputs)
         locate_in_grid(masks, start, tiles, chunk.discard, bits)
         convolve_chunk(tiles, chunk, layer, buffers, gains, None, bits)
+    finish_stores(end)
 
 
 @compiled
@@ -134,3 +136,4 @@ def _backward(
         locate_in_grid(of_x, start, tiles, chunk.discard, chunk.outputs)
         locate_in_grid(masks, start, tiles, chunk.padding, bits)
         convolve_chunk(tiles, chunk, layer, buffers, gains, bits, None)
+    finish_stores(end)

@@ -152,7 +152,8 @@ def _add_runs(padded: Array, of_y: Array, masks: Array, pool: Integer, sums: Arr
     """Of one picture, to (a filter's rows, runs, a run's inputs and then the bias, outputs)."""
     loop, (height, width) = pool.loop, (of_y.shape[axis] * (pool + 1) for axis in (0, 1))
     groups = of_y.shape[2] // (_VECTORS * LANES)
-    pace = of_y.strides[0] // ((pool + 1) * sums.shape[0] * groups * width) + 1  # at which the next row is fetched
+    row_bytes = of_y.shape[1] * of_y.shape[2] * 4
+    pace = row_bytes // ((pool + 1) * sums.shape[0] * groups * width) + 1  # at which the next row is fetched
     for y in loop(height):
         for row in loop(sums.shape[0]):
             for run in loop(sums.shape[1]):

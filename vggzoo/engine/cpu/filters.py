@@ -65,13 +65,13 @@ def _pack(
     for first in range(0, len(by_input), _TOGETHER):
         count = min(_TOGETHER, len(by_input) - first)
         for at in range(count):
-            row = np.uint64(at if panel.itemsize == 4 else at % LANES * 2 + at // LANES)
+            place = np.uint64(at if panel.itemsize == 4 else at % LANES * 2 + at // LANES)
             channel = np.uint64(first + at)
             for output in range(PANEL):
                 gain = by_output[output] * by_input[channel]
                 for y in range(len(side)):
                     for x in range(len(side)):
-                        taps[row, y * len(side) + x, output] = weight[output, channel, y, x] * gain
+                        taps[place, y * len(side) + x, output] = weight[output, channel, y, x] * gain
         for at in range(count):
             transform_filter(span, side, pixels, at, 0, None, spare, totals, unrounded[:, first:])
     round_columns(unrounded, len(by_input) // panel.shape[-1], panel)

@@ -190,6 +190,11 @@ class Integer(Value):
     def store(self, vector: Vector) -> None:
         self.builder.store(vector.raw, self._pointer(_FLOATS), align=4)
 
+    def store_past_cache(self, vector: Vector) -> None:
+        """For what would leave the cache before it is read. The address is a multiple of a vector's size."""
+        store = self.builder.store(vector.raw, self._pointer(_FLOATS), align=VECTOR)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([_INT(1)]))
+
     def load_repeated(self) -> Vector:
         """The four bytes here, in every lane."""
         lane = self.builder.load(self._pointer(ir.FloatType()), align=4)
@@ -292,7 +297,7 @@ def constant(count: int) -> Constant:
 
 
 def vectorised(emit: Callable[..., None]) -> Any:
-    """Make `emit` callable from a `compiled` function. It is given `Array`s, `Integer`s, constants as `int`, and None."""
+    """Make `emit` callable from `compiled` code. It is given `Array`s, `Integer`s, constants as `int`, and None."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Sequence[ir.Value]) -> None:
         def integers(raw: ir.Value) -> list[Integer]:
@@ -316,6 +321,12 @@ def vectorised(emit: Callable[..., None]) -> Any:
 
     declare.__name__ = emit.__name__
     return intrinsic(declare)
+
+
+@vectorised
+def finish_stores(anything: Value) -> None:
+    """Make those that went past the cache visible to other threads."""
+    anything.builder.fence("seq_cst")
 
 
 def for_python(kernel: Any) -> Callable[..., None]:

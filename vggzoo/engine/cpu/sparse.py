@@ -21,7 +21,7 @@ from vggzoo.parallel import Team, shares
 DEPTH = 256
 """Input channels in a block of weights, which stays in the cache while every group uses it."""
 _MOST_GROUPS = 256  # so that a panel's sums stay in the cache too
-_ROW_LEAD, _LIST_LEAD = 12, 128  # how many steps early the weights, and the list of steps itself, are asked for
+ROW_LEAD, _LIST_LEAD = 12, 128  # how many steps early the weights, and the list of steps itself, are asked for
 _Steps = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
@@ -95,7 +95,7 @@ def _list_steps(
     pair, depth, stride = 4 // weights.itemsize, inputs.shape[1], weights.strides[2]
     groups, blocks = -(-len(windows) // len(members)), -(-depth // DEPTH)
     starts = np.zeros(windows.shape[1] * blocks * groups + 1, np.int64)
-    most = windows.shape[1] * groups * depth // pair + _ROW_LEAD  # memory that is never touched costs nothing
+    most = windows.shape[1] * groups * depth // pair + ROW_LEAD  # memory that is never touched costs nothing
     offsets, values = np.empty((most, pair), np.int32), np.empty((most, len(members), pair), weights.dtype)
     rows, live = np.empty((len(members), DEPTH), weights.dtype), np.empty(DEPTH + 1, np.int64)
     step, done = 0, 0
@@ -142,12 +142,12 @@ def _convolve(steps: _Steps, members: Constant, across: Constant, weights: np.nd
                     start, count = starts[done], starts[done + 1] - starts[done]
                     ahead = first * weights.strides[2] + length + (start - earliest) * pace
                     block, place = weights[panel, tap], sums[panel, group * len(members)]
-                    _add_rows(members, across, block, offsets[start:], values[start:], count, ahead, pace, place)
+                    add_rows_of(members, across, block, offsets[start:], values[start:], count, ahead, pace, place)
                     done += 1
 
 
 @vectorised
-def _add_rows(
+def add_rows_of(
     group: int,
     across: int,
     weights: Array,
@@ -170,7 +170,7 @@ def _add_rows(
     for step in count.loop(count, totals):
         lists = offsets + (step + _LIST_LEAD) * pair * 4, values + (step + _LIST_LEAD) * group * 4
         (weights + ahead + step * pace).prefetch()
-        for address in chain(lists, (row + line for row in rows(step + _ROW_LEAD) for line in range(0, length, LINE))):
+        for address in chain(lists, (row + line for row in rows(step + ROW_LEAD) for line in range(0, length, LINE))):
             address.prefetch(level=1)
         factors = [(values + (step * group + member) * 4).load_repeated() for member in range(group)]
         now = rows(step)

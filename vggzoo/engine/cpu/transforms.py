@@ -17,7 +17,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from vggzoo.engine.cpu.isa import PANEL, format_of
-from vggzoo.engine.cpu.simd import BITS, LANES, VECTOR, Array, Integer, Vector, vectorised
+from vggzoo.engine.cpu.simd import BITS, LANES, VECTOR, Array, Integer, Value, Vector, vectorised
 
 # By span. With two points the transforms change nothing. With six, the usual ±1 and ±2 amplify rounding much more.
 _PAIRS = {2: (), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
@@ -67,7 +67,15 @@ def transform_input(
 
 @vectorised
 def transform_filter(
-    span: int, side: int, pixels: Array, tile: Integer, first: Integer, masks: Array | None, spare: Array, totals: Array, factors: Array
+    span: int,
+    side: int,
+    pixels: Array,
+    tile: Integer,
+    first: Integer,
+    masks: Array | None,
+    spare: Array,
+    totals: Array,
+    factors: Array,
 ) -> None:
     """A panel of filters, from their taps as `transform_input` takes pixels. The taps are added to their `totals`."""
     loop, vectors = tile.loop, PANEL // LANES
@@ -115,10 +123,12 @@ def finish_rows(
     floor: Array,
     pixels: Array,
     masks: Array | None,
+    is_large: Value | None,
 ) -> None:
     """The second half, to the tile's `pixels`, by address. They are pooled in windows of that side, if it is 2.
 
-    Any `masks`, by address too, get what `rectified` says of each pixel before pooling.
+    Any `masks`, by address too, get what `rectified` says of each pixel before pooling. Unless `is_large` is None,
+    the pixels go past the cache.
     """
     side, least = stride // window, floor.load_repeated()
 
@@ -132,10 +142,11 @@ def finish_rows(
                 corners = [row[x * window : (x + 1) * window] for row in rows]
                 outside = [edges[tile, edge].load_repeated() for edge in (x, y + side)] if window == 2 else []
                 value, bits = rectified(corners, shift, least, *outside)
-                (address + channel * 4).store(value)
-                for (i, j), passes in zip(product(range(window), repeat=2), bits if masks else (), strict=False):
-                    mask = masks[tile, (y * window + i) * stride + x * window + j].load_integer()
-                    (mask + (panel * PANEL // LANES + vector) * BITS.itemsize).store_bits(passes)
+                (Integer.store_past_cache if is_large else Integer.store)(address + channel * 4, value)
+                if masks:
+                    for (i, j), passes in zip(product(range(window), repeat=2), bits, strict=True):
+                        mask = masks[tile, (y * window + i) * stride + x * window + j].load_integer()
+                        (mask + (panel * PANEL // LANES + vector) * BITS.itemsize).store_bits(passes)
 
 
 @vectorised

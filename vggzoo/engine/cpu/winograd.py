@@ -20,7 +20,7 @@ from vggzoo.engine.cpu.memory import Scratch
 from vggzoo.engine.cpu.ops import Maps
 from vggzoo.engine.cpu.products import multiply
 from vggzoo.engine.cpu.rounding import NOTES, round_tile
-from vggzoo.engine.cpu.simd import LANES, Constant, constant
+from vggzoo.engine.cpu.simd import LANES, VECTOR, Constant, constant
 from vggzoo.engine.cpu.tiles import READS, WRITES, keep_ahead, list_tiles, locate, mark_edges
 from vggzoo.engine.cpu.transforms import finish_rows, transform_columns, transform_input
 from vggzoo.parallel import Team
@@ -68,7 +68,8 @@ class Winograd:
     def lend(self, inputs: int, panels: slice) -> Iterator[tuple["Layer", "Buffers"]]:
         """What `convolve_chunk` needs, to make those panels from maps of so many channels."""
         points, vectors, chunk = self.span**2, math.ceil(inputs / LANES), self.chunk(inputs)
-        floor, sides = np.full(1, 0 if self.relu else -np.inf, np.float32), map(constant, (self.span, self.stride))
+        floor = np.full(1, 0 if self.relu else -np.inf, np.float32)
+        sides = constant(self.span), constant(self.stride)
         with _BUFFERS.lend() as take:
             yield (
                 Layer(self.filters, panels.start, panels.stop, *sides, self.group, self.bias, floor, self.pool),
@@ -160,13 +161,14 @@ def empty_chunk(tiles: int, layer: Layer, buffers: Buffers) -> Chunk:
     points, _, channels = buffers.factors.shape
     size = layer.group * math.ceil(tiles / layer.group / math.ceil(tiles / len(buffers.products)))
     buffers.factors[:, tiles:size] = 0  # rows that only fill up a group
+    discard = np.empty(len(layer.bias) + LANES, np.float32)
     return Chunk(
         np.zeros((size + 1, points), np.int64),
         np.zeros((size, points), np.int64),
         np.zeros((size, len(layer.stride)), np.float32),
         np.zeros((size, NOTES, len(buffers.squares)), np.float32),
         np.zeros(channels, np.float32),
-        np.empty(len(layer.bias), np.float32),
+        discard[-np.int64(discard.ctypes.data) % VECTOR // 4 :],
     )
 
 
@@ -180,7 +182,10 @@ def convolve_chunk(
     input_masks: np.ndarray | None,
     output_masks: np.ndarray | None,
 ) -> None:
-    """The `gains` and the masks are for training, and are as `transforms.py` takes them."""
+    """The `gains` and the masks are for training, and are as `transforms.py` takes them.
+
+    With `gains`, the maps are a whole batch's, and too large to be kept in the cache.
+    """
     filters, first_panel, end_panel, span, stride, group, bias, floor, pool = layer
     (factors, products, spare, squares), (inputs, outputs, edges, notes, _, _) = buffers, chunk
     unrounded = spare[: factors.shape[2] // LANES]
@@ -194,6 +199,8 @@ def convolve_chunk(
         for tile in range(tiles):
             transform_columns(span, stride, products, tile, spare)
             if pool:
-                finish_rows(span, stride, _POOLED, spare, tile, panel, edges, bias, floor, outputs, output_masks)
+                finish_rows(span, stride, _POOLED, spare, tile, panel, edges, bias, floor, outputs, output_masks, gains)
             else:
-                finish_rows(span, stride, _UNPOOLED, spare, tile, panel, edges, bias, floor, outputs, output_masks)
+                finish_rows(
+                    span, stride, _UNPOOLED, spare, tile, panel, edges, bias, floor, outputs, output_masks, gains
+                )
