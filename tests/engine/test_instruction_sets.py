@@ -23,7 +23,7 @@ PROCESSORS = {
     "portable": "x86-64",
 }
 OTHERS = {isa.name: isa for isa in INSTRUCTION_SETS if isa != this_processor()}
-_STREAMS = Path(__file__).with_name("test_streams.py")
+_STREAMS, _BACKWARD = (Path(__file__).with_name(name) for name in ("test_streams.py", "test_backward_kernels.py"))
 _RUN = "import sys, pytest, vggzoo.engine.cpu.isa as isa; print(isa.this_processor().name); sys.exit(pytest.main())"
 
 
@@ -38,6 +38,7 @@ def _try(name):
         "NUMBA_CPU_FEATURES": ",".join(f"+{one}" for one in sorted(isa.needs)),
     }
     files = [Path(__file__).with_name("test_kernels.py"), *[_STREAMS] * (name in ("avx2", "portable"))]
+    files += [_BACKWARD] * (name in ("avx2", "avx512-vnni"))
     command = [sys.executable, "-c", _RUN, *files, "-k", chosen]
     return subprocess.run(command, env=os.environ | forced | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
 

@@ -270,6 +270,36 @@ def test_a_copy_has_weights_of_its_own_and_stays_on_the_engine(copy):
     assert "_BlockFunctionBackward" in nodes(y)
 
 
+def test_its_parts_are_the_models_own():
+    net = accelerated(model := torchvision_net())
+    assert list(net.children()) == [net.features, model.avgpool, model.classifier]
+    assert net.features in net.modules() and net.get_submodule("features.4") is model.features[4]
+    assert "_BlockFunctionBackward" in nodes(net.features[:4](batch()))
+    net.features, net.classifier = net.features[:], nn.Sequential(nn.Dropout(), net.classifier)
+    assert {type(model.features), type(model.classifier[1])} == {nn.Sequential}
+    assert_like_plain(model, net=net)
+
+    net = accelerated(model := seeded("vgg_narrow_a"))
+    nn.utils.parametrizations.weight_norm(net.head.fc)
+    assert_like_plain(model, net=net)
+
+
+def test_a_gradient_that_is_kept_has_the_inputs_layout_and_no_spare_memory():
+    [of_x] = torch.autograd.grad(accelerated(seeded("vgg_narrow_a"))(x := batch().requires_grad_()).sum(), x)
+    assert of_x.is_contiguous() and of_x.untyped_storage().nbytes() == x.nbytes
+
+
+def test_a_layer_that_was_changed_by_hand_does_what_it_does_in_torch():
+    model = torchvision_net().train()
+    model.features[1].bias = model.features[5].running_mean = model.features[5].running_var = None
+    model.features[8].weight = nn.Parameter(batch(16, 16, 5, 5) / 20)
+    assert_like_plain(model)
+    model.features[0].weight = nn.Parameter(batch(512, 3, 3, 3))
+    model.features[1] = nn.ReLU()
+    with pytest.raises(RuntimeError, match="bias"):
+        accelerated(model)(batch())
+
+
 def test_what_takes_a_model_takes_this_one():
     model, x = seeded("vgg_narrow_a"), batch().sigmoid()
     uses = [

@@ -1,5 +1,6 @@
 """Layers that learn, on the CPU engine and under torch's autograd."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,14 +30,14 @@ class Workspace:
 
     numbers: NumberFormat
     maps: Arena = field(default_factory=Arena)
-    gradients: Arena = field(default_factory=Arena)
-    """Of the weights. They outlast the maps, and would leave gaps among them."""
+    gradients: dict[torch.Size, Arena] = field(default_factory=lambda: defaultdict(Arena))
+    """For weights of each shape. A user may keep one, and it then holds on to no memory of the others."""
     threads: int = field(default_factory=thread_count)
 
     def begin(self) -> None:
         """Before a pass."""
-        self.maps.grow()
-        self.gradients.grow()
+        for arena in [self.maps, *self.gradients.values()]:
+            arena.grow()
         self.threads = thread_count()
 
     @contextmanager
@@ -55,19 +56,23 @@ class Block:
     pooling: nn.MaxPool2d | None
     mosaic: bool
     """Whether its input's gradient serves only to find those of weights, so that pictures may share its rounding."""
+    is_first: bool
+    """Whether its input comes from torch, which may keep that gradient or need it in the input's layout."""
 
     @classmethod
-    def first_of(cls, layers: Sequence[Any], shape: Sequence[int], mosaic: bool) -> "Block | None":
+    def first_of(cls, layers: Sequence[Any], shape: Sequence[int], mosaic: bool, is_first: bool) -> "Block | None":
         """As many of these layers as the engine runs on maps of that shape. What torch would refuse is left to it."""
         layers, found = list(layers[: plain_start(layers[:4])]), []
         for kind in (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d):
             found.append(layers.pop(0) if layers and type(layers[0]) is kind else None)
         convolution, norm, relu, pooling = found
-        if not convolution or convolution.kernel_size[0] not in (1, 3, 5) or min(shape[2:]) < 2:
+        if not (convolution and convolution.kernel_size[0] in (1, 3, 5) and min(shape[2:]) >= 2):
+            return None
+        if not _sizes_agree(convolution, norm):
             return None
         if pooling and (pooling.return_indices or ((norm or pooling.ceil_mode) and (shape[2] % 2 or shape[3] % 2))):
             pooling = None
-        return cls(convolution, norm, relu, pooling, mosaic)
+        return cls(convolution, norm, relu, pooling, mosaic, is_first)
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -93,13 +98,23 @@ class Block:
 
     def kernels(
         self, workspace: Workspace, team: Team, weight: Tensor, *affine: Tensor
-    ) -> tuple[BatchConvolution, Any]:
+    ) -> tuple[BatchConvolution, BatchNorm | None]:
         """The last of them does the ReLU and the pooling."""
-        ending, norm = (bool(self.relu), bool(self.pooling)), None
-        if self.norm:
-            gain, shift = map(_array, affine)
-            ending, norm = (False, False), BatchNorm(gain, shift, self.norm.eps, *ending, team, workspace.maps)
-        return BatchConvolution(_array(weight), *ending, workspace.numbers, team, workspace.maps), norm
+        convolution = partial(
+            BatchConvolution, _array(weight), numbers=workspace.numbers, team=team, take=workspace.maps
+        )
+        relu, pool = bool(self.relu), bool(self.pooling)
+        if not self.norm:
+            return convolution(relu, pool), None
+        gain, shift = map(_array, affine)
+        return convolution(False, False), BatchNorm(gain, shift, self.norm.eps, relu, pool, team, workspace.maps)
+
+
+def _sizes_agree(convolution: nn.Conv2d, norm: nn.BatchNorm2d | None) -> bool:
+    """Pruning by hand can leave them otherwise, and the kernels check nothing."""
+    vectors = [convolution.bias, *((norm.weight, norm.bias, norm.running_mean, norm.running_var) if norm else ())]
+    shape = convolution.weight.shape
+    return shape[2:] == convolution.kernel_size and all(one is None or one.shape == shape[:1] for one in vectors)
 
 
 class _BlockFunction(torch.autograd.Function):
@@ -111,38 +126,38 @@ class _BlockFunction(torch.autograd.Function):
         with workspace.team() as team:
             convolution, norm = block.kernels(workspace, team, weight, *affine)
             y, *kept = convolution.forward(_maps(x, workspace), _array(bias).copy())
-            if block.norm:
+            if norm and block.norm:
                 ctx.of_batch = block.norm.training
-                ctx.moments = (
-                    _track(block.norm, norm.moments(y), y.size // len(bias)) if ctx.of_batch else _tracked(block.norm)
-                )
-                y, *more = norm.forward(y, *ctx.moments, workspace.numbers.rounds)
+                count = y.size // len(bias)
+                mean, variance = _track(block.norm, norm.moments(y), count) if ctx.of_batch else _tracked(block.norm)
+                ctx.moments = mean, variance
+                y, *more = norm.forward(y, mean, variance, workspace.numbers.rounds)
                 kept += more
         ctx.save_for_backward(x, weight, bias, *affine, *map(torch.from_numpy, kept))
         return _tensor(y)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        block, workspace, (_, _, *is_wanted), saved = ctx.block, ctx.workspace, ctx.needs_input_grad, ctx.saved_tensors
-        x, weight, _, *affine = inputs = saved[: len(is_wanted)]
+        block, workspace, saved = ctx.block, ctx.workspace, ctx.saved_tensors
+        wants_x, wants_weight, wants_bias, *_ = wanted = ctx.needs_input_grad[2:]
+        x, weight, _, *affine = inputs = saved[: len(wanted)]
         if needs_plain_backward(gradient):
             plain = partial(block.in_torch, None if ctx.of_batch else ctx.moments)
             return None, None, *plain_gradients(plain, inputs, gradient)
-        masks, *of_norm = map(_array, saved[len(inputs) :])
-        of_y = _maps(gradient, workspace)
-        found: list[Tensor | None] = [None] * len(inputs)
+        masks, *kept_by_norm = map(_array, saved[len(inputs) :])
+        of_y, of_x, of_weight, of_bias, of_affine = _maps(gradient, workspace), None, None, None, []
         with workspace.team() as team:
             convolution, norm = block.kernels(workspace, team, weight, *affine)
             if norm:
-                of_y, *of_affine = norm.backward(of_y, *of_norm, ctx.moments[1], ctx.of_batch)
-                found[3:] = map(torch.from_numpy, of_affine)
-            if is_wanted[1] or is_wanted[2]:
-                of_weight = _empty_like(weight, workspace.gradients)
-                of_bias = convolution.weight_gradient(_maps(x, workspace), of_y, masks, of_weight)
-                found[1:3] = map(torch.from_numpy, (of_weight, of_bias))
-            if is_wanted[0]:
-                found[0] = _tensor(convolution.input_gradient(of_y, masks, block.mosaic)[..., : x.shape[1]])
-        return None, None, *found
+                of_y, *of_affine = norm.backward(of_y, *kept_by_norm, ctx.moments[1], ctx.of_batch)
+            if wants_weight or wants_bias:
+                filled = _empty_like(weight, workspace.gradients[weight.shape])
+                summed = convolution.weight_gradient(_maps(x, workspace), of_y, masks, filled)
+                of_weight, of_bias = torch.from_numpy(filled), torch.from_numpy(summed)
+            if wants_x:
+                of_x = _tensor(convolution.input_gradient(of_y, masks, block.mosaic)[..., : x.shape[1]])
+                of_x = torch.empty_like(x).copy_(of_x) if block.is_first else of_x
+        return None, None, of_x, of_weight, of_bias, *map(torch.from_numpy, of_affine)
 
 
 def _track(norm: Any, moments: Moments, count: int) -> Moments:
@@ -155,7 +170,7 @@ def _track(norm: Any, moments: Moments, count: int) -> Moments:
 
 
 def _tracked(norm: Any) -> Moments:
-    spare = 0, -norm.num_features % PANEL
+    spare = 0, -len(norm.running_mean) % PANEL
     return np.pad(_array(norm.running_mean), spare), np.pad(_array(norm.running_var), spare, constant_values=1)
 
 
@@ -189,7 +204,7 @@ class _LinearFunction(torch.autograd.Function):
                 of_x = torch.from_numpy(linear.sparse_product(of_y, _array(weight), team, allocate))
             if ctx.needs_input_grad[2]:
                 of_weight = torch.from_numpy(
-                    linear.sparse_product(of_y.T, _array(x.contiguous()), team, ctx.workspace.gradients)
+                    linear.sparse_product(of_y.T, _array(x.contiguous()), team, ctx.workspace.gradients[weight.shape])
                 )
         return None, of_x, of_weight
 

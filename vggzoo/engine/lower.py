@@ -183,7 +183,8 @@ def _fits_trunk(layer: Any, before: nn.Module | None) -> bool:
         given = layer.kernel_size, layer.stride, layer.padding, getattr(layer, "dilation", 1)
         return all(value in (usual, (usual, usual)) for value, usual in zip(given, (2, 2, 0, 1), strict=True))
     if _is(layer, nn.BatchNorm2d, nn.SyncBatchNorm):
-        return isinstance(before, nn.Conv2d) and layer.affine and layer.track_running_stats
+        is_whole = all(one is not None for one in (layer.weight, layer.bias, layer.running_mean, layer.running_var))
+        return isinstance(before, nn.Conv2d) and is_whole and layer.track_running_stats
     return _is(layer, *_HARMLESS)
 
 

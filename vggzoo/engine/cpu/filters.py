@@ -29,8 +29,8 @@ def pack_filters(
     filters = take(filters_shape(outputs, span**2, inputs, numbers), numbers.dtype)
 
     def pack(panels: slice) -> None:
-        with _BUFFERS.lend() as take:
-            buffers = take((_TOGETHER + 1, side**2, PANEL), np.float32), *panel_buffers(span, inputs, take)
+        with _BUFFERS.lend() as borrow:
+            buffers = borrow((_TOGETHER + 1, side**2, PANEL), np.float32), *panel_buffers(span, inputs, borrow)
             for panel in range(panels.start, panels.stop):
                 some = slice(panel * PANEL, (panel + 1) * PANEL)
                 gains = 1 / input_gains, output_gains[some]
