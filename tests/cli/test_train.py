@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from tests.plain import noise
 from tests.training.scenes import CLASSES, paint, records
+from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.weights.folder import read_config
 
 # Two stages, with everything that has state: momentum, dropout, mixup, an average, batch norm and a plateau.
@@ -73,11 +74,13 @@ def test_a_run_killed_and_terminated_ends_exactly_as_an_unbroken_one(chain, vggz
     for kind in ("train", "val"):
         curves = [[(r["stage"], r["step"], r["loss"]) for r in records(out, kind)] for out in (whole, broken)]
         assert curves[0] == curves[1]
+    assert {record["precision"] for record in records(broken, "train")} == {this_processor().formats["auto"].name}
 
 
-def test_two_ranks_with_accumulation_lengthen_a_run_as_one_does(data, vggzoo_cli, tmp_path):
+@pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-5), ("auto", 1e-4)])
+def test_two_ranks_with_accumulation_lengthen_a_run_as_one_does(data, vggzoo_cli, tmp_path, precision, rounding):
     changes = [f"--set={change}" for change in ("batch=10", "steps=5", "dropout=0", "learning_rate=0.01")]
-    arguments = ["train", "modern", str(data), "--model", "vgg_narrow_a", *changes, *ON_CPU]
+    arguments = ["train", "modern", str(data), "--model", "vgg_narrow_a", *changes, *ON_CPU, "--precision", precision]
     one, two = tmp_path / "one", tmp_path / "two"
     assert vggzoo_cli(*arguments, "--set=steps=1", "--out", one).status == 0
     shutil.copytree(one, two)
@@ -87,10 +90,10 @@ def test_two_ranks_with_accumulation_lengthen_a_run_as_one_does(data, vggzoo_cli
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("The model is in") == 1
-    torch.testing.assert_close(*(load_file(out / "model.safetensors") for out in (one, two)), rtol=0, atol=1e-5)
+    torch.testing.assert_close(*(load_file(out / "model.safetensors") for out in (one, two)), rtol=0, atol=rounding)
     for alone, shared in zip(records(one, "val"), records(two, "val"), strict=True):
         assert shared["images"] == 9
-        assert shared["loss"] == pytest.approx(alone["loss"], abs=1e-5)
+        assert shared["loss"] == pytest.approx(alone["loss"], abs=rounding)
     alone, shared = (json.loads((out / "validation.json").read_bytes()) for out in (one, two))
     assert (shared["step"], shared["confusion"]) == (5, alone["confusion"])
     assert [{**own, "lead": 0} for own in shared["mistakes"]] == [{**own, "lead": 0} for own in alone["mistakes"]]

@@ -125,10 +125,30 @@ def test_an_unfinished_run_is_lengthened_and_a_slip_can_be_put_right(run, tmp_pa
         run(stages(3), listener=StopsAt(2))
     with pytest.raises(loop.Stopped):
         run(stages(6000), listener=StopsAt(4))
-    with pytest.raises(RunError, match=r"cannot be shortened to 3\. Give at least --set one.steps=6000"):
+    with pytest.raises(RunError, match=r"cannot be shortened to 3\. Give at least --set one.steps=5,"):
         run(stages(3))
     run(stages(6))
     assert_same_model(tmp_path / "run", tmp_path / "long")
+
+
+def test_a_slip_in_a_stage_that_has_not_begun_can_be_taken_back(run, tmp_path):
+    for lengths, step in (((6, 1), 2), ((6, 6000), 4)):
+        with pytest.raises(loop.Stopped):
+            run(stages(*lengths), listener=StopsAt(step))
+    assert "Stage two now has 1 steps in place of 6,000" in run(stages(6, 1))
+
+
+def test_an_added_stage_that_diverged_can_be_put_right_until_it_has_saved(run, tmp_path):
+    run(stages(2))
+    first, second = stages(2, 3).stages
+    with pytest.raises(RunError, match="not finite"):
+        run(wild := Recipe("r", (first, replace(second, learning_rate=1e30))))
+    run(stages(2, 3))
+    run(stages(2, 3), "long")
+    assert_same_model(tmp_path / "run", tmp_path / "long")
+    assert rates(tmp_path / "run") == rates(tmp_path / "long")
+    with pytest.raises(RunError, match=r"two\.learning_rate was 0\.01"):
+        run(wild)
 
 
 def test_a_stage_that_another_follows_keeps_its_length_and_none_is_shortened(run, tmp_path):

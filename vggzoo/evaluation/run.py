@@ -68,7 +68,7 @@ class Evaluation(Job[EvaluationResults]):
             try:
                 lines = recorded(self.models)
             except RunError as cause:
-                raise DataError(f"{error} {cause}") from cause
+                raise DataError(f"{cause} {error}") from cause
         dataset = open_dataset(self.data, splits=["train", None], options=self.options)
         labelled = tuple(sample for sample in dataset.samples if sample.label is not None)
         return held_out(_each_once(replace(dataset, samples=labelled)), lines, self.models[0])
@@ -119,7 +119,7 @@ class Evaluation(Job[EvaluationResults]):
 
         scales = list(dict.fromkeys(view.short_side for view in fusion.views))
         weights = list({view.net: view.net.record(view.reading) for view in fusion.views}.values())
-        row, remarks = None, [f"DATA has {describe_classes(dataset.classes)}.", *dataset.remarks]
+        row, remarks = None, [f"The scored pictures have {describe_classes(dataset.classes)}.", *dataset.remarks]
         remarks += self._trained_on(samples, filled[-1].contents)
         remarks += _doubts(ranks, len(self._outputs), fusion.width)
         if is_ilsvrc(fusion.labels or ()):

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from vggzoo.boxes import clipped, decode, is_hit
 from vggzoo.distributed import Ranks
+from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.models.layers import named_layers
 from vggzoo.paper import CROP
 from vggzoo.training.forward import CropNet, EngineNet, compiled, input_dtype, net_input, runs_on_engine
@@ -28,7 +29,7 @@ from vggzoo.training.loader import Batch
 from vggzoo.training.pictures import Pictures
 from vggzoo.training.recipe import Stage
 
-_MICRO_BATCH_OFF_GPU = 32  # a CPU gains nothing from more, and D then needs about 4 GB
+_MICRO_BATCH_OFF_GPU = 32  # a CPU gains nothing from more, and D then needs under 5 GB
 _LARGEST_MAP = 2**31  # elements; cuDNN's quick kernels index with 32 bits
 
 
@@ -109,6 +110,8 @@ class Learner:
         freeze(model, stage.tune)
         model.pre_logits.drop.p = model.head.drop.p = stage.dropout
         on_engine = runs_on_engine(precision, device)
+        in_torch = "bf16" if self._dtype == torch.bfloat16 else "fp32"
+        self.precision = this_processor().formats[precision].name if on_engine else in_torch
         # On a CPU, torch's fused SGD takes seven times as long over weights that are channels-last.
         self._model = model.to(device, memory_format=torch.contiguous_format if on_engine else torch.channels_last)
         self._average = ModelEmaV3(model, stage.average, use_warmup=True) if stage.average else None

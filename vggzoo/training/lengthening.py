@@ -26,11 +26,12 @@ def lengthen(
         if length == was:
             continue
         step = reached(before)
-        is_correction = number >= done and any(0 < one.step <= step < length for one in old.changes_of(stage))
-        if length < was and not is_correction:
+        is_correctable = number >= done and any(one.step or not step for one in old.changes_of(stage))
+        if length < was and not (is_correctable and length > step):
+            least = f"--set {stage.name}.steps={step + 1}" if is_correctable else _setting(before)
             raise RunError(
                 f"Stage {stage.name} has {was:,} steps, and cannot be shortened to {length:,}. "
-                f"Give at least {_setting(before)}, or choose another --out."
+                f"Give at least {least}, or choose another --out."
             )
         if number < min(done, len(old.stages) - 1):
             kept.append(f"Stage {stage.name} is finished and the next starts from it, so it keeps its {was:,} steps.")
@@ -46,9 +47,9 @@ def lengthen(
                 f" At step {step:,} its learning rate goes from {last:.2g} to {first:.2g}, and then follows the "
                 f"{stage.schedule} schedule of the new length."
             )
-    if kept and not changes:
-        raise RunError(f"{kept[0]} Lengthen stage {old.stages[-1].name}, or choose another --out.")
     added = new.stages[len(stages) :]
+    if kept and not (changes or added):
+        raise RunError(f"{kept[0]} Lengthen stage {old.stages[-1].name}, or choose another --out.")
     remarks += (f"Stage {stage.name} is added to the run." for stage in added)
     return Recipe(new.name, (*stages, *added), tuple(changes)), kept + remarks
 

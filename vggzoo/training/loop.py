@@ -228,7 +228,8 @@ class StageLoop(Stepper):
                 if not math.isfinite(loss):
                     self._diverged()
                 rate, speed = self.learner.optimiser.param_groups[0]["lr"], steps / (time.monotonic() - began)
-                self._record("train", loss=loss, learning_rate=rate, images_per_second=speed * self.stage.batch)
+                pace = {"images_per_second": speed * self.stage.batch, "precision": self.learner.precision}
+                self._record("train", loss=loss, learning_rate=rate, **pace)
                 self._watch(loss, steps)
                 if signal:
                     self._stop(signal)

@@ -112,7 +112,7 @@ class RunFolder:
         """The recipe to follow here, and remarks on how it lengthens the folder's work. Other work is refused."""
         if not (stored := self._stored()):
             return self.recipe, []
-        old = self.as_stored()
+        old = self.as_stored()._corrected_by(self.recipe)
         with _reading(self.description):
             differences = _recipe_differences(old.recipe, self.recipe)
             differences += _differences(stored, json.loads(json.dumps(self._describe(pictures, seed))))
@@ -126,6 +126,18 @@ class RunFolder:
                 f"{self.path} holds another run: {'; '.join(differences)}. Repeat its command, or choose another --out."
             )
         return recipe, remarks
+
+    def _corrected_by(self, new: Recipe) -> "RunFolder":
+        """A stage that was added to a finished run may change until it has saved something, as when it diverges."""
+        if not (self.path / CONFIG).is_file():
+            return self
+        with _reading(self.path / CONFIG):
+            stages, had = list(self.recipe.stages), len(read_config(self.path)["vggzoo"]["recipe"]["stages"])
+        for at in reversed(range(had, len(stages))):
+            if self._reached(stages[at]):
+                break
+            stages[at] = next((stage for stage in new.stages if stage.name == stages[at].name), stages[at])
+        return RunFolder(self.path, replace(self.recipe, stages=tuple(stages)))
 
     def claim(self, pictures: Pictures, seed: int) -> Colours:
         """Begin the run in the folder, or take it up again, once checked. The colours are measured once, and kept."""
