@@ -18,6 +18,9 @@ PLUGIN = str(Path(__file__).parent / "plugin")
 sys.path.insert(0, PLUGIN)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGIN, os.environ.get("PYTHONPATH")]))
 
+# Two processes run the tests, and torch's idle threads would spin on the other's core.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+
 CACHE = tempfile.TemporaryDirectory()
 os.environ["VGGZOO_CACHE"] = CACHE.name
 

@@ -39,7 +39,7 @@ def _try(name):
     }
     files = [Path(__file__).with_name("test_kernels.py"), *[_STREAMS] * (name in ("avx2", "portable"))]
     files += [_BACKWARD] * (name in ("avx2", "avx512-vnni"))
-    command = [sys.executable, "-c", _RUN, *files, "-k", chosen]
+    command = [sys.executable, "-c", _RUN, *files, "-n0", "-k", chosen]
     return subprocess.run(command, env=os.environ | forced | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
 
 

@@ -23,6 +23,11 @@ from vggzoo.errors import SettingError
 LEAST_COSINE = {"auto": 0.995, "fp32": 0.9999}
 
 
+@pytest.fixture(autouse=True)
+def narrow_layers_on_the_engine(monkeypatch):
+    monkeypatch.setattr("vggzoo.engine.backward._LEAST_OUTPUTS", 1)
+
+
 def accelerated(model, precision="fp32"):
     return vggzoo.accelerate(model, train=True, precision=precision)
 
@@ -154,6 +159,13 @@ def test_torch_runs_the_layers_that_the_engine_lacks(changes):
     for index, layer in changes.items():
         model.features[index] = layer
     assert_like_plain(model.train(), (3, 3, 67, 76))
+
+
+def test_torch_keeps_the_layers_that_are_too_narrow_to_gain(monkeypatch):
+    monkeypatch.undo()
+    model = seeded("vgg_narrow_a")
+    assert nodes(accelerated(model)(batch())).count("_BlockFunctionBackward") == 4
+    assert_like_plain(model)
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -40,6 +40,7 @@ def twenty_steps(pictures, colours, tmp_path_factory):
 
     recipe = narrow_a(f"steps={STEPS}", "dropout=0", "validate_every=100")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vggzoo.engine.backward._LEAST_OUTPUTS", 1)
         patch.setattr(BatchConvolution, "forward", noting_masks)
         patch.setattr("vggzoo.training.run.starting_model", with_watched_fc_layers)
         train(recipe, pictures, out, machine=CPU)

@@ -22,6 +22,7 @@ from vggzoo.engine.lower import plain_start
 from vggzoo.parallel import Team, thread_count, workers
 
 Moments = tuple[np.ndarray, np.ndarray]
+_LEAST_OUTPUTS = PANEL // 2  # a narrower layer would be mostly padding, and torch is then quicker
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Block:
         convolution, norm, relu, pooling = found
         if not (convolution and convolution.kernel_size[0] in (1, 3, 5) and min(shape[2:]) >= 2):
             return None
-        if not _sizes_agree(convolution, norm):
+        if len(convolution.weight) < _LEAST_OUTPUTS or not _sizes_agree(convolution, norm):
             return None
         if pooling and (pooling.return_indices or ((norm or pooling.ceil_mode) and (shape[2] % 2 or shape[3] % 2))):
             pooling = None
