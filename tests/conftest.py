@@ -20,6 +20,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGIN, os.environ.get(
 
 # Two processes run the tests, and torch's idle threads would spin on the other's core.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # torch fills large tensors sooner on huge pages
 
 CACHE = tempfile.TemporaryDirectory()
 os.environ["VGGZOO_CACHE"] = CACHE.name

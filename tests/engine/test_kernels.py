@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from vggzoo.engine.cpu import pack, sparse, winograd
 from vggzoo.engine.cpu.isa import this_processor
 from vggzoo.engine.cpu.ops import Maps
+from vggzoo.engine.cpu.products import filters_shape
 from vggzoo.engine.cpu.simd import LANES, constant
 from vggzoo.engine.plan import Convolution, L2Pooling
 from vggzoo.models.vgg import LocalResponseNorm
@@ -177,7 +178,9 @@ def test_the_kernels_compile_to_the_instructions_meant(monkeypatch):
     """Nothing is run, so any x86 processor can do this for any other."""
     calls, convolve, rows = [], winograd._convolve, np.empty((1, 64), np.float32)
     monkeypatch.setattr(winograd, "_convolve", lambda *arguments: calls.append((convolve, arguments)))
-    tiled, skipping = (kernel_for(convolution(64, 64, 3, padding=on), ISA.int16, 8 * on) for on in (1, 0))
+    filters = np.empty(filters_shape(64, 64, 64, ISA.int16), np.int16)  # packing them would run a kernel
+    skipping = kernel_for(convolution(64, 64, 3, padding=0), ISA.int16)
+    tiled = winograd.Winograd(filters, 8, 6, rows[0], relu=True, pool=False)
     tiled.convolve(rows, np.empty((1, 2, 6), np.int64), rows, slice(1), slice(0, 1))
     steps = np.empty(1, np.int64), np.empty((1, 2), np.int32), np.empty((1, 1, 2), np.int16)
     group, width = ISA.int16.sparse_tile
