@@ -119,7 +119,7 @@ def test_an_outside_plugin_appears_in_timm_models_train_and_extract(installed):
         (installed.folder / "photos" / label).mkdir(parents=True)
         for index in range(6):
             Image.new("RGB", (60 + index, 50), label).save(installed.folder / "photos" / label / f"{index}.png")
-    installed.run("vggzoo", "train", "slim", "photos", "--out", "trained")
+    installed.run("vggzoo", "train", "slim", "photos", "--set", "tune=fc8", "--out", "trained")
     config = json.loads((installed.folder / "trained/config.json").read_text(encoding="utf-8"))
     assert (config["architecture"], config["label_names"]) == ("vgg_slim", ["blue", "red"])
     installed.run("vggzoo", "extract", "photos", "--model", "trained", "--out", "described")
